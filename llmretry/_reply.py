@@ -1,0 +1,102 @@
+"""What a call returns."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, Literal, cast
+
+from typing_extensions import TypeVar
+
+Json = dict[str, Any]
+FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "context_window", "other"]
+Parsed = TypeVar("Parsed", default=Any, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts, with one meaning on every protocol. ``None`` means not reported."""
+
+    #: Includes cached tokens.
+    input_tokens: int | None = None
+    #: Includes reasoning tokens.
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call of one of your tools."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptRecord:
+    """How one request of a call went."""
+
+    attempt: int
+    model: str
+    #: ``"ok"``, or the ``reason`` of the error that ended it.
+    outcome: str
+    #: Seconds from its start to its end.
+    elapsed: float
+    #: Seconds from its start to its first payload, if one came.
+    first_payload: float | None
+    usage: Usage
+
+
+@dataclass(slots=True, repr=False)
+class Reply(Generic[Parsed]):
+    """A model's answer. It prints as its text."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: FinishReason = "stop"
+    #: The provider's own word for why the reply ended.
+    raw_finish_reason: str | None = None
+    #: The answering attempt's alone.
+    usage: Usage = Usage()
+    #: The text, validated as the type given in ``output=``.
+    parsed: Parsed = cast("Parsed", None)  # noqa: RUF009
+    #: Who answered, as named in the client or its fallback.
+    model: str = ""
+    request_id: str | None = None
+    attempts: tuple[AttemptRecord, ...] = ()
+    #: This turn as a JSON-safe dict, to append to the history.
+    message: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def output_limited(self) -> bool:
+        """Whether the token limit cut the answer short."""
+        return self.finish_reason == "length" and not self.tool_calls
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but ``parsed``, as JSON-safe values."""
+        return {
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": [asdict(call) for call in self.tool_calls],
+            "finish_reason": self.finish_reason,
+            "raw_finish_reason": self.raw_finish_reason,
+            "output_limited": self.output_limited,
+            "usage": asdict(self.usage),
+            "model": self.model,
+            "request_id": self.request_id,
+            "attempts": [asdict(record) for record in self.attempts],
+            "message": self.message,
+        }
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        facts = [repr(self.text if len(self.text) <= 60 else self.text[:57] + "...")]
+        if self.tool_calls:
+            names = ", ".join(repr(call.name) for call in self.tool_calls[:3])
+            facts.append(f"tool_calls=[{names}{', ...' if self.tool_calls[3:] else ''}]")
+        facts.append(f"model={self.model!r} finish_reason={self.finish_reason!r}")
+        if self.usage.output_tokens is not None:
+            facts.append(f"output_tokens={self.usage.output_tokens}")
+        return f"<Reply {' '.join(facts)}>"
