@@ -1,0 +1,129 @@
+"""Which deadline an attempt is under. Pure state: every time is handed in.
+
+::
+
+    start ── payload or hidden work ──> idle ── finish reason ──> closing ── end mark ──> draining
+
+* In **idle**, each payload restarts the clock. While hidden work is open any bytes do, until
+  ``thinking_timeout`` has passed since the work began with no payload.
+* Running out of time while **closing** or **draining** is no failure: the answer is whole.
+* A ``streaming=False`` attempt is under ``request_timeout`` from start to end instead.
+* ``total_timeout`` caps them all.
+"""
+
+from math import inf
+
+from ._draft import Draft
+from ._errors import IdleTimeout, RequestTimeout, StartTimeout, Timeout, TotalTimeout
+from ._events import Phase
+from ._policy import Policy
+
+#: How long after a finish reason we wait for usage, an error or more text.
+CLOSING_TIME = 5.0
+#: How long after the final end mark we wait for the body to end, to keep the connection.
+DRAINING_TIME = 0.05
+#: How long we read the body of an error status.
+ERROR_BODY_TIME = 2.0
+
+
+def due_at(since: float, limit: float | None) -> float:
+    return inf if limit is None else since + limit
+
+
+class Deadlines:
+    def __init__(self, policy: Policy, now: float, total_due: float, *, streaming: bool) -> None:
+        self._policy = policy
+        self._streaming = streaming
+        self._total_due = total_due
+        self._payloads = self._works = 0
+        self._was_working = False
+        self._work_began: float | None = None
+        #: When the first and the latest payload came.
+        self.first_payload: float | None = None
+        self.last_payload = now
+        #: The phase, its limit and when its clock started. One value, as another thread reads it.
+        self.window: tuple[Phase, float | None, float] = (
+            ("start", policy.start_timeout, now)
+            if streaming
+            else ("request", policy.request_timeout, now)
+        )
+        self.due = min(due_at(now, self.window[1]), total_due)
+        #: Whether all that we need has come, so that running out of time is no failure.
+        self.satisfied = False
+
+    def observe(self, draft: Draft, now: float) -> None:
+        """Take account of what some bytes, just read, did to `draft`."""
+        progressed = draft.payloads != self._payloads
+        if progressed:
+            self._payloads, self.last_payload, self._work_began = draft.payloads, now, None
+            if self.first_payload is None:
+                self.first_payload = now
+        if draft.ended:
+            self.wind_down(now, DRAINING_TIME)
+        elif not self._streaming:
+            self.satisfied = draft.closing
+        elif draft.closing:
+            if progressed or not self.satisfied:
+                self._enter("idle", CLOSING_TIME, now)
+                self.satisfied = True
+        elif draft.working or self._was_working or draft.works != self._works:
+            self._works, self._was_working = draft.works, draft.working
+            self._keep_working(now)
+        elif progressed:
+            self._enter("idle", self._policy.idle_timeout, now)
+
+    def wind_down(self, now: float, seconds: float) -> None:
+        """Allow `seconds` more at most: the outcome no longer depends on what comes."""
+        self.due = min(self.due, now + seconds)
+        self.satisfied = True
+
+    def expiry(self, *, heard: bool) -> tuple[Phase, Timeout]:
+        """The deadline that `due` stands for. `heard` is whether any of the body came."""
+        phase, limit, since = self.window
+        if self._total_due <= due_at(since, limit):
+            return "total", total_timeout(self._policy)
+        if phase == "start":
+            came = "only heartbeats came" if heard else "no heartbeats came either"
+            return phase, StartTimeout(
+                f"No output within {limit:g} s, and {came}. "
+                "If this model is slow to begin, raise start_timeout.",
+                limit=limit,
+            )
+        if phase == "request":
+            return phase, RequestTimeout(
+                f"No whole answer within {limit:g} s. Raise request_timeout, or use streaming.",
+                limit=limit,
+            )
+        if phase == "thinking":
+            return phase, IdleTimeout(
+                f"The model worked for {limit:g} s without output. "
+                "If it needs longer, raise thinking_timeout.",
+                limit=limit,
+                transient=False,
+            )
+        return phase, IdleTimeout(
+            f"The answer stopped for {limit:g} s. If such pauses are normal, raise idle_timeout.",
+            limit=limit,
+        )
+
+    def _keep_working(self, now: float) -> None:
+        if self._work_began is None:
+            self._work_began = now
+        idle, thinking = self._policy.idle_timeout, self._policy.thinking_timeout
+        if due_at(self._work_began, thinking) < due_at(now, idle):
+            self._enter("thinking", thinking, self._work_began)
+        else:
+            self._enter("idle", idle, now)
+
+    def _enter(self, phase: Phase, limit: float | None, since: float) -> None:
+        self.window = phase, limit, since
+        self.due = self._total_due if limit is None else min(since + limit, self._total_due)
+        self.satisfied = False
+
+
+def total_timeout(policy: Policy) -> TotalTimeout:
+    return TotalTimeout(
+        f"The call cannot finish within {policy.total_timeout:g} s. "
+        "Raise total_timeout to allow it longer.",
+        limit=policy.total_timeout,
+    )

@@ -1,0 +1,226 @@
+"""Bytes in, JSON frames out: one lenient parser for every body that answers a request.
+
+It reads strict SSE, SSE without blank lines, one JSON over several ``data:`` lines, a plain JSON
+answer and Gemini's JSON array. A frame is given out as soon as it is whole, and never later.
+
+Lines are split as bytes, because text would also split at U+2028 inside a JSON string. A string
+cannot span lines, so the end of a frame is found by counting the braces of each line once.
+"""
+
+import json
+import re
+from codecs import BOM_UTF8
+from typing import Any
+
+from pydantic_core import from_json
+
+from ._errors import ProtocolError
+from ._reply import Json
+
+MAX_EVENT = 32 << 20
+MAX_RESPONSE = 256 << 20
+
+#: The frame that stands for ``data: [DONE]``. Compare by identity.
+DONE: Json = {}
+
+_SHORT = 4096  # an unfinished line up to this size is cheap to look at again on each read
+_DONE_LINE = re.compile(rb"\s*(data:)?\s*\[DONE\]\s*")
+_OPENS_JSON = re.compile(rb"[\s,\[]*\{")
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[{}"]')
+_BETWEEN_FRAMES = b" \t,[]"
+_OTHER_FIELDS = (b":", b"id:", b"retry:")
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        return from_json(data)
+    except (ValueError, TypeError):
+        pass
+    try:
+        return json.loads(data)  # slower, but takes half a surrogate pair, which gateways do send
+    except RecursionError:
+        raise ValueError("JSON nested too deeply") from None
+
+
+class Framer:
+    def __init__(self) -> None:
+        #: Why reading stopped. The frames before it are good, and are returned first.
+        self.fault: ProtocolError | None = None
+        #: Whether the body opened as a bare JSON object rather than as a stream.
+        self.plain = False
+        #: Whether the body ended inside a frame.
+        self.cut = False
+        #: The first line that was neither SSE nor JSON.
+        self.stray = b""
+        self.size = 0
+        self._fresh = True  # no frame has begun
+        self._tail = bytearray()  # the unfinished last line
+        self._after_cr = False
+        self._open = bytearray()  # the unfinished frame
+        self._open_is_bare = False
+        self._depth = 0
+        self._is_error = False  # the next frame follows "event: error"
+
+    def feed(self, data: bytes) -> list[Json]:
+        """Take the next bytes, which must not be empty, and return the frames they complete."""
+        frames: list[Json] = []
+        try:
+            self.size += len(data)
+            if self.size > MAX_RESPONSE:
+                raise _too_large("The response", MAX_RESPONSE)
+            if self._tail or self._after_cr or self._fresh or data[-1] != 10:
+                lines = self._whole_lines(data)
+            else:
+                lines = data.splitlines()
+            usual = not (self._open or self._is_error or self._fresh)
+            for line in lines:
+                if usual:  # a short cut for what _line() would do with nearly every line
+                    if not line:
+                        continue
+                    if line[:7] == b"data: {":
+                        try:
+                            frames.append(from_json(line[6:]))
+                            continue
+                        except ValueError:
+                            pass
+                    elif line[:7] == b"event: " and b"error" not in line:
+                        continue
+                self._line(line, frames)
+                usual = not (self._open or self._is_error or self._fresh)
+        except ProtocolError as fault:
+            self.fault = fault
+        return frames
+
+    def finish(self) -> list[Json]:
+        """Take the end of the body, and return the frame of a last line without a line end."""
+        frames: list[Json] = []
+        try:
+            if self._tail:
+                self._line(bytes(self._tail), frames)
+        except ProtocolError:
+            self.cut = True
+        self.cut |= bool(self._open)
+        return frames
+
+    def _whole_lines(self, data: bytes) -> list[bytes]:
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        tail = self._tail
+        if tail:
+            tail += data
+            if len(tail) > _SHORT and b"\n" not in data and b"\r" not in data:
+                if len(tail) + len(self._open) > MAX_EVENT:
+                    raise _too_large("One event", MAX_EVENT)
+                return []
+            data = bytes(tail)
+            tail.clear()
+        if self._fresh and _is_document(data):
+            return [data]
+        lines = data.splitlines()
+        if lines and data[-1] not in b"\r\n" and not _DONE_LINE.fullmatch(lines[-1][:_SHORT]):
+            tail += lines.pop()
+        if len(data) > MAX_EVENT and any(len(line) > MAX_EVENT for line in lines):
+            raise _too_large("One event", MAX_EVENT)
+        return lines
+
+    def _line(self, line: bytes, frames: list[Json]) -> None:
+        line = line.removeprefix(BOM_UTF8).strip()
+        if self._open and self._open_is_bare:
+            self._scan(line, frames)
+        elif line.startswith(b"data:"):
+            self._data(line[5:].lstrip(), frames, bare=False)
+        elif line.startswith(b"event:"):
+            self._is_error = line[6:].strip() == b"error"
+        elif not line:
+            if self._open:
+                raise _malformed()
+        elif not line.startswith(_OTHER_FIELDS):
+            self._data(line, frames, bare=True)
+
+    def _data(self, data: bytes, frames: list[Json], *, bare: bool) -> None:
+        if data == b"[DONE]":
+            if self._open:
+                raise _malformed()
+            self._fresh = False
+            frames.append(DONE)
+        elif self._open:
+            self._scan(data, frames)
+        elif _OPENS_JSON.match(data):
+            if self._fresh:
+                self._fresh, self.plain = False, bare and data.startswith(b"{")
+            self._open_is_bare = bare
+            try:
+                frame = parse_json(data)
+            except ValueError:
+                frame = None
+            if isinstance(frame, dict):
+                self._emit(frame, frames)
+            else:
+                self._scan(data, frames)
+        elif self._is_error and data:
+            self._emit({"message": data.decode(errors="replace")}, frames)
+        elif bare and not self.stray:
+            self.stray = data[:200]
+
+    def _scan(self, line: bytes, frames: list[Json]) -> None:
+        """Add a line to the open frame, and give out each frame that it closes."""
+        start = 0
+        for token in _TOKEN.finditer(line):
+            mark = token[0]
+            if self._depth == 0:
+                if mark != b"{" or line[start : token.start()].strip(_BETWEEN_FRAMES):
+                    raise _malformed()
+                start = token.start()
+            if mark == b"{":
+                self._depth += 1
+            elif mark == b"}":
+                self._depth -= 1
+                if self._depth == 0:
+                    self._close(line[start : token.end()], frames)
+                    start = token.end()
+            elif mark == b'"':  # a string that never ends
+                raise _malformed()
+        if self._depth:
+            self._extend(line[start:] + b"\n")
+        elif line[start:].strip(_BETWEEN_FRAMES):
+            raise _malformed()
+
+    def _extend(self, data: bytes) -> None:
+        self._open += data
+        if len(self._open) > MAX_EVENT:
+            raise _too_large("One event", MAX_EVENT)
+
+    def _close(self, rest: bytes, frames: list[Json]) -> None:
+        self._extend(rest)
+        try:
+            frame = parse_json(bytes(self._open))
+        except ValueError:
+            raise _malformed() from None
+        self._open.clear()
+        self._emit(frame, frames)
+
+    def _emit(self, frame: Json, frames: list[Json]) -> None:
+        frames.append({"error": frame} if self._is_error and not frame.get("error") else frame)
+        self._is_error = False
+
+
+def _is_document(data: bytes) -> bool:
+    """Whether `data` is a whole plain answer, which need not wait for a line end or be scanned."""
+    if not (data[:_SHORT].lstrip().startswith(b"{") and data[-8:].rstrip().endswith(b"}")):
+        return False
+    try:
+        return len(data) <= MAX_EVENT and isinstance(from_json(data), dict)
+    except ValueError:
+        return False
+
+
+def _malformed() -> ProtocolError:
+    return ProtocolError(
+        "An event opens as JSON and does not parse, so part of the answer is lost. "
+        "Check the gateway or proxy in between."
+    )
+
+
+def _too_large(what: str, limit: int) -> ProtocolError:
+    return ProtocolError(f"{what} is over the limit of {limit >> 20} MiB. Ask for less at a time.")

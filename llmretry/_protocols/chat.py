@@ -1,0 +1,337 @@
+"""OpenAI Chat Completions, as the many compatible gateways speak it."""
+
+from typing import Any
+
+from .._draft import Draft, DraftCall
+from .._errors import ProviderError
+from .._failures import from_report
+from .._framing import parse_json
+from .._messages import NATIVE_KEY, cannot_carry, image_of, media_of, native_of, portable_id
+from .._reply import FinishReason, Json, Usage
+from .._request import TOOL_MODES, Request, Tool
+from . import openai
+from .base import Decoder, Protocol, Target, first_answer, present
+
+_USER_PARTS = {"text", "image_url", "file", "input_audio", "audio_url", "video_url"}
+_OTHER_PARTS = {"text", "refusal", "thinking"}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_SIGNATURE_FIELDS = ("extra_content", "reasoning_opaque")
+_FINISH_REASONS: dict[str, FinishReason] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "sensitive"), "content_filter"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "context_window"),
+}
+_FAILURES = {"error", "insufficient_system_resource", "abort", "aborted", "network_error"}
+
+
+def build(request: Request, target: Target, streaming: bool) -> Json:
+    provider = target.provider
+    messages = [_message(message, request, target) for message in request.messages]
+    if request.system:
+        messages.insert(0, {"role": "system", "content": request.system})
+    choice = request.tool_choice
+    if isinstance(choice, str) and choice not in TOOL_MODES:
+        choice = {"type": "function", "function": {"name": choice}}
+    body = present(
+        model=target.model,
+        messages=messages,
+        tools=[_tool(tool) for tool in request.tools] or None,
+        tool_choice=choice,
+        temperature=request.temperature,
+    )
+    if request.max_tokens:
+        body[provider.cap_field] = request.max_tokens
+    if request.output:
+        schema = openai.json_schema(request.output)
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if request.reasoning == "none" and provider.reasoning_off:
+        body |= provider.reasoning_off
+    elif request.reasoning:
+        body["reasoning_effort"] = request.reasoning
+    if streaming:
+        body["stream"] = True
+        if provider.stream_options:
+            body["stream_options"] = {"include_usage": True}
+    return body
+
+
+def _tool(tool: Tool | Json) -> Json:
+    if isinstance(tool, Tool):
+        return {"type": "function", "function": openai.function(tool)}
+    return tool
+
+
+def _message(message: Json, request: Request, target: Target) -> Json:
+    role, content = message["role"], message.get("content")
+    if content and not isinstance(content, str):
+        message = message | {"content": [_part(part, message, target) for part in content]}
+    if role == "tool":
+        call_id = portable_id(message["tool_call_id"], target.provider.call_ids)
+        sent = message | {"tool_call_id": call_id}
+        sent.pop("is_error", None)
+        return sent
+    return _assistant(message, request, target) if role == "assistant" else message
+
+
+def _part(part: Json, message: Json, target: Target) -> Json:
+    if part["type"] not in (_USER_PARTS if message["role"] == "user" else _OTHER_PARTS):
+        raise cannot_carry("chat", part, message)
+    if part["type"] != "image_url":
+        return part
+    if not target.provider.remote_images and (media := media_of(part)) and media.url:
+        raise cannot_carry("chat", part, message, " with a remote URL, on this provider,")
+    return part | {"image_url": image_of(part)}
+
+
+def _assistant(message: Json, request: Request, target: Target) -> Json:
+    provider = target.provider
+    native = native_of(message, target.origin) or {}
+    sent = {key: value for key, value in message.items() if key not in (NATIVE_KEY, "tool_calls")}
+    if calls := message.get("tool_calls"):
+        extras = native.get("calls", {})
+        sent["tool_calls"] = [
+            call
+            | extras.get(call["id"], {})
+            | {
+                "id": portable_id(call["id"], provider.call_ids),
+                "type": "function",
+                "function": {"name": call["function"]["name"], "arguments": openai.arguments(call)},
+            }
+            for call in calls
+        ]
+    for name, value in native.get("fields", {}).items():
+        if provider.reasoning_fields is None or name in provider.reasoning_fields:
+            sent[name] = value
+    if thinking := native.get("thinking"):
+        text = [{"type": "text", "text": sent["content"]}] if sent.get("content") else []
+        thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
+        sent["content"] = [thought, *text]
+    if provider.required_reasoning_field and (request.tools or calls):
+        sent.setdefault(provider.required_reasoning_field, "")
+    return sent
+
+
+class ChatDecoder(Decoder):
+    def __init__(self, draft: Draft, request: Request) -> None:
+        super().__init__(draft, request)
+        self._several = request.extra_body.get("n") not in (None, 1)
+        self._saw_delta = self._saw_message = False
+        self._by_index: dict[object, DraftCall] = {}
+        self._by_id: dict[tuple[object, object], DraftCall] = {}  # by id, with or without index
+        self._unnamed: dict[object, tuple[object, list[object]]] = {}
+        self._reasoning_from: str | None = None  # a field's name, or "thinking" for a content part
+        self._details: list[tuple[Json, list[str]]] = []
+        self._signatures: Json = {}
+        self._call_extras: dict[str, Json] = {}
+
+    def feed(self, frame: Json) -> None:
+        draft = self.draft
+        before = draft.payloads
+        choices = frame.get("choices")
+        if not self.recognized and (
+            "choices" in frame or "prompt_tokens" in str(frame.get("usage"))
+        ):
+            self.recognized = True
+            draft.request_id = frame.get("id") or None
+        if usage := frame.get("usage") or ("x_groq" in frame and frame["x_groq"].get("usage")):
+            self._report_usage(usage)
+        if frame.get("error") or (
+            choices is None and "error" in (frame.get("object"), frame.get("type"))
+        ):
+            raise from_report(frame)
+        if choices and (choice := first_answer(choices) if self._several else choices[0]):
+            if choice.get("error"):
+                raise from_report(choice)
+            if delta := choice.get("delta"):
+                self._saw_delta = True
+                if len(delta) == 1 and type(content := delta.get("content")) is str:
+                    draft.text(content)  # nearly every chunk
+                else:
+                    self._delta(delta)
+            elif message := choice.get("message"):
+                self._whole(message)
+            if reason := choice.get("finish_reason"):
+                self._finish(str(reason))
+        if usage and draft.usage_at is None and self._count("completion_tokens"):
+            draft.usage_at, draft.usage_came_late = draft.payloads, before > 0
+
+    def is_whole(self) -> bool:
+        return self._saw_message
+
+    def _whole(self, message: Json) -> None:
+        """Read a plain answer. After deltas it is a summary of them, and must not repeat them."""
+        if self.draft.payloads:
+            sent = "".join(self.draft.texts)
+            if isinstance(content := message.get("content"), str):
+                self.draft.text(content[len(sent) :] if content.startswith(sent) else "")
+            if self.draft.calls:
+                return
+            message = {"tool_calls": message.get("tool_calls")}
+        self._saw_message = not self._saw_delta
+        calls = [call | {"index": n} for n, call in enumerate(message.get("tool_calls") or ())]
+        self._delta(message | {"tool_calls": calls})
+
+    def _delta(self, delta: Json) -> None:
+        get, draft = delta.get, self.draft
+        for name in _REASONING_FIELDS:
+            if (thought := get(name)) and isinstance(thought, str):
+                self._reason(name, thought)
+                break
+        for detail in get("reasoning_details") or ():
+            self._detail(detail)
+        if content := get("content"):
+            if isinstance(content, list):
+                self._parts(content)
+            else:
+                draft.text(content)
+        for call in get("tool_calls") or ():
+            self._call(call)
+        if legacy := get("function_call"):
+            self._call({"function": legacy})
+        if refusal := get("refusal"):
+            draft.refuse(refusal)
+        for name in _SIGNATURE_FIELDS:
+            if signature := get(name):
+                self._signatures[name] = signature
+        if get("executed_tools"):  # Groq's own tools
+            draft.provider_tool_began = True
+        if get("audio") or get("images"):
+            draft.unsupported = "audio or an image"
+
+    def _parts(self, parts: list[Any]) -> None:
+        for part in parts:
+            if isinstance(part, str):
+                self.draft.text(part)
+            elif part.get("type") in ("thinking", "reasoning"):
+                pieces = part.get("thinking") or part.get("summary") or part.get("text") or ""
+                for piece in [{"text": pieces}] if isinstance(pieces, str) else pieces:
+                    self._reason(part["type"], piece.get("text"))
+            else:
+                self.draft.text(part.get("text"))
+                self.draft.refuse(part.get("refusal"))
+
+    def _reason(self, source: str, piece: str | None) -> None:
+        """Gateways send the same reasoning both in a field and in details. It counts once."""
+        if piece and self._reasoning_from is None:
+            self._reasoning_from = source
+        if (source == "reasoning_details") == (self._reasoning_from == "reasoning_details"):
+            self.draft.reasoning(piece)
+
+    def _detail(self, detail: Json) -> None:
+        """Join a fragment to its block. Raw fragments are refused when they are sent back."""
+        piece = detail.get("text") or detail.get("summary") or ""
+        if not isinstance(piece, str):
+            raise TypeError("reasoning must be a string")
+        self._reason("reasoning_details", piece)
+        if self._details and "data" not in detail:
+            block, pieces = self._details[-1]
+            same = all(block.get(key) == detail.get(key) for key in ("type", "index"))
+            if same and not (piece and block.get("signature")):
+                block.update((key, value) for key, value in detail.items() if value)
+                pieces.append(piece)
+                return
+        self._details.append((dict(detail), [piece]))
+
+    def _call(self, delta: Json) -> None:
+        function = delta.get("function") or {}
+        call_id, index = delta.get("id"), delta.get("index")
+        name, arguments = function.get("name"), function.get("arguments")
+        call = self._by_index.get(index)
+        if name or call_id or call is None:
+            call = self._continued_call(call_id, index, name, arguments)
+        if call:
+            self.draft.arguments(call, arguments)
+        elif name or call_id or arguments:
+            call = self._new_call(call_id, index, name, arguments)
+        if call and (extra := delta.get("extra_content")):
+            self._call_extras[call.id] = {"extra_content": extra}
+
+    def _continued_call(
+        self, call_id: object, index: object, name: object, arguments: object
+    ) -> DraftCall | None:
+        """The call that a delta belongs to. Gateways omit, repeat and reuse both id and index."""
+        at_index = self._by_index.get(index)
+        if index in self._unnamed or (name and index is not None and at_index is None):
+            return None
+        if call_id:
+            known = self._by_id.get((call_id, index)) or self._by_id.get((call_id, None))
+            return known or (None if name else at_index)
+        call = at_index or (self.draft.calls[-1] if self.draft.calls else None)
+        if call and name and (name != call.name or _starts_again(call, arguments)):
+            return None
+        return call
+
+    def _new_call(
+        self, call_id: object, index: object, name: str | None, arguments: object
+    ) -> DraftCall | None:
+        """Open a call or, if its name has yet to come, keep what has."""
+        first_id, pieces = self._unnamed.pop(index, (None, []))
+        call_id = first_id or call_id
+        pieces.append(arguments)
+        call = self.draft.call(call_id, name) if name else None
+        if call:
+            self._by_index[index] = self._by_id[call_id, index] = self._by_id[call_id, None] = call
+            for piece in pieces:
+                self.draft.arguments(call, piece)
+        else:
+            self._unnamed[index] = call_id, pieces
+        self.draft.nameless_call = bool(self._unnamed)
+        return call
+
+    def _finish(self, raw: str) -> None:
+        if raw.lower() in _FAILURES:
+            raise ProviderError(
+                f"The provider gave up with the finish reason {raw!r}. Try again later.",
+                code=raw,
+                transient=True,
+            )
+        self.draft.finish(raw, _FINISH_REASONS.get(raw.lower(), "other"))
+
+    def usage(self) -> Usage:
+        count = self._count
+        prompt, cached = count("prompt_tokens"), count("prompt_tokens_details", "cached_tokens")
+        return Usage(
+            prompt,
+            openai.output_tokens(prompt, count("completion_tokens"), count("total_tokens")),
+            count("prompt_cache_hit_tokens") if cached is None else cached,
+            count("completion_tokens_details", "reasoning_tokens"),
+        )
+
+    def native(self) -> Json | None:
+        fields, thoughts = dict(self._signatures), "".join(self.draft.thoughts)
+        if self._reasoning_from in _REASONING_FIELDS:
+            fields[self._reasoning_from] = thoughts
+        if self._details:
+            fields["reasoning_details"] = [
+                block | {key: "".join(pieces) for key in ("text", "summary") if block.get(key)}
+                for block, pieces in self._details
+            ]
+        native = present(
+            fields=fields or None,
+            calls=self._call_extras or None,
+            thinking=thoughts if self._reasoning_from == "thinking" else None,
+        )
+        return native or None
+
+
+def _starts_again(call: DraftCall, arguments: object) -> bool:
+    """Whether `arguments` opens a second object after the whole one that `call` has."""
+    opens = isinstance(arguments, dict) or str(arguments).startswith("{")
+    if not (opens and call.pieces and call.pieces[-1].rstrip().endswith("}")):
+        return False
+    try:
+        parse_json("".join(call.pieces))
+    except ValueError:
+        return False
+    return True
+
+
+PROTOCOL = Protocol(
+    name="chat",
+    path=lambda base, model, streaming: "/chat/completions",
+    build=build,
+    decoder=ChatDecoder,
+    hides_reasoning=True,
+)

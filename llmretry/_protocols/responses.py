@@ -1,0 +1,323 @@
+"""OpenAI Responses, used without server-side state."""
+
+from collections.abc import Callable, Iterable
+
+from .._draft import Draft, DraftCall
+from .._failures import from_report
+from .._messages import (
+    cannot_carry,
+    image_of,
+    media_of,
+    native_of,
+    parts_of,
+    portable_id,
+    text_of,
+)
+from .._reply import FinishReason, Json, Usage
+from .._request import TOOL_MODES, Request, Tool
+from . import openai
+from .base import Decoder, Protocol, Target, present
+
+_CALL_IDS = r".{1,64}"
+_REASONING_DELTAS = {
+    "response.reasoning_summary_text.delta",
+    "response.reasoning_text.delta",
+    "response.reasoning.delta",
+}
+_ENDINGS = {"response.completed", "response.incomplete", "response.failed", "response.done"}
+_FINISH_REASONS: dict[str, FinishReason] = {
+    "completed": "stop",
+    "max_output_tokens": "length",
+    "max_tokens": "length",
+    "length": "length",
+    "content_filter": "content_filter",
+}
+
+
+def build(request: Request, target: Target, streaming: bool) -> Json:
+    choice = request.tool_choice
+    if isinstance(choice, str) and choice not in TOOL_MODES:
+        choice = {"type": "function", "name": choice}
+    output = request.output
+    return present(
+        model=target.model,
+        instructions=request.system or None,
+        input=[item for message in request.messages for item in _items(message, target)],
+        tools=[_tool(tool) for tool in request.tools] or None,
+        tool_choice=choice,
+        max_output_tokens=request.max_tokens,
+        temperature=request.temperature,
+        text=output and {"format": {"type": "json_schema", **openai.json_schema(output)}},
+        # No summary: unverified organisations are refused one, and the open item shows life.
+        reasoning=request.reasoning and {"effort": request.reasoning},
+        stream=streaming or None,
+    )
+
+
+def _tool(tool: Tool | Json) -> Json:
+    if isinstance(tool, Tool):  # strict is on by default here, and off in the caller's format
+        return {"type": "function", "strict": False, **openai.function(tool)}
+    return tool
+
+
+def _items(message: Json, target: Target) -> Iterable[Json]:
+    role, content = message["role"], message.get("content")
+    if role == "assistant":
+        return _assistant(message, target)
+    if not isinstance(content, str):
+        content = [_part(part, message) for part in parts_of(message)]
+    if role == "tool":
+        call_id = portable_id(message["tool_call_id"], _CALL_IDS)
+        return [{"type": "function_call_output", "call_id": call_id, "output": content}]
+    return [{"role": role, "content": content}]
+
+
+def _assistant(message: Json, target: Target) -> Iterable[Json]:
+    native: list[Json] | None = native_of(message, target.origin)
+    if native and not (target.provider.body.get("store") is False and _needs_storage(native)):
+        return native
+    items: list[Json] = []
+    if text := text_of(message, "responses"):
+        items.append({"type": "message", "role": "assistant", "content": text})
+    for call in message.get("tool_calls") or ():
+        items.append(
+            {
+                "type": "function_call",
+                "call_id": portable_id(call["id"], _CALL_IDS),
+                "name": call["function"]["name"],
+                "arguments": openai.arguments(call),
+            }
+        )
+    return items
+
+
+def _needs_storage(items: list[Json]) -> bool:
+    """Whether a reasoning item is only an id, which the server could not look up."""
+    return any(
+        item.get("type") == "reasoning"
+        and not item.get("encrypted_content")
+        and not item.get("content")
+        for item in items
+    )
+
+
+def _part(part: Json, message: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    if part["type"] == "image_url":
+        image = image_of(part)
+        detail = image.get("detail", "auto")
+        return {"type": "input_image", "image_url": image["url"], "detail": detail}
+    if part["type"] != "file":
+        raise cannot_carry("responses", part, message)
+    if (media := media_of(part)) and media.url:
+        return {"type": "input_file", "file_url": media.url}
+    return {"type": "input_file", **part["file"]}
+
+
+class ResponsesDecoder(Decoder):
+    """Content comes up to three times: as deltas, in each finished item, and in the ending.
+
+    Gateways leave out any of the three, so the later ones supply only what is still missing.
+    """
+
+    def __init__(self, draft: Draft, request: Request) -> None:
+        super().__init__(draft, request)
+        self._saw_text = self._saw_reasoning = False
+        self._items: dict[object, Json] = {}
+        self._calls: dict[object, DraftCall] = {}  # by output index, item id and call id
+        self._open_work = 0
+
+    def feed(self, frame: Json) -> None:
+        kind = frame.get("type")
+        if kind == "response.output_text.delta":
+            self.recognized = self._saw_text = True
+            self.draft.text(frame.get("delta"))
+            return
+        if kind == "error" or (frame.get("error") and "output" not in frame):
+            raise from_report(frame)
+        if not isinstance(kind, str) or not kind.startswith("response."):
+            if "output" in frame or frame.get("object") == "response":
+                self.recognized = True
+                self._end(frame, frame.get("status") or "completed")
+            self.recognized |= kind == "keepalive"
+            return
+        self.recognized = True
+        if kind == "response.function_call_arguments.delta":
+            self.draft.arguments(self._call_at(frame), frame.get("delta"))
+        elif kind in _REASONING_DELTAS:
+            self._saw_reasoning = True
+            self.draft.reasoning(frame.get("delta"))
+        elif kind == "response.output_item.added":
+            self._item_added(frame["item"], frame.get("output_index"))
+        elif kind == "response.output_item.done":
+            self._item_done(frame["item"], frame.get("output_index"))
+        elif kind == "response.function_call_arguments.done":
+            if self.draft.calls:
+                self._settle(self._call_at(frame), frame.get("arguments"))
+        elif kind == "response.refusal.delta":
+            self.draft.refuse(frame.get("delta"))
+        elif kind in _ENDINGS:
+            response = frame.get("response") or {}
+            named = "completed" if kind == "response.done" else kind.removeprefix("response.")
+            status = response.get("status")
+            self._end(response, status if status in ("incomplete", "failed") else named)
+        elif kind.partition(".")[2].partition(".")[0].endswith("_call"):  # e.g. web_search_call
+            self.draft.provider_tool_began = True
+
+    def _item_added(self, item: Json, position: object) -> None:
+        kind = item.get("type")
+        if kind == "function_call":
+            self._open_call(item, position)
+        elif kind != "message":
+            self._open_work += 1
+            self.draft.begin_work(provider_tool=kind != "reasoning")
+
+    def _item_done(self, item: Json, position: object) -> None:
+        kind = item.get("type")
+        key = (position, kind) if position is not None else item.get("id") or len(self._items)
+        is_repeat = key in self._items
+        self._items[key] = item
+        if kind == "function_call":
+            self._settle(self._open_call(item, position), item.get("arguments"))
+        elif kind == "message":
+            if not (self._saw_text or is_repeat):
+                self.draft.text(_text_in([item]))
+        else:
+            if not (self._saw_reasoning or is_repeat):
+                self.draft.reasoning(_reasoning_in([item]))
+            self.draft.provider_tool_began |= kind != "reasoning"
+            self._open_work = max(self._open_work - 1, 0)
+            self.draft.working = self._open_work > 0
+
+    def _open_call(self, item: Json, position: object) -> DraftCall:
+        call_id = item.get("call_id") or item.get("id")
+        call = self._calls.get(call_id)
+        if call is None and not item.get("call_id"):
+            call = self._calls.get(position)
+        if call is None or self._calls.get(position, call) is not call:
+            call = self.draft.call(call_id, item["name"])
+        self._calls |= {key: call for key in (position, item.get("id"), call_id) if key is not None}
+        return call
+
+    def _call_at(self, frame: Json) -> DraftCall:
+        # Copilot changes item ids with every event, and llama.cpp sends no output index.
+        call = self._calls.get(frame.get("item_id")) or self._calls.get(frame.get("output_index"))
+        return call or self.draft.calls[-1]
+
+    def _settle(self, call: DraftCall, whole: object) -> None:
+        sent = "".join(call.pieces)
+        if not sent:
+            self.draft.arguments(call, whole)
+        elif isinstance(whole, str) and whole.startswith(sent):
+            self.draft.arguments(call, whole[len(sent) :])
+        elif isinstance(whole, str) and whole:
+            call.pieces[:] = [whole]
+
+    def _end(self, response: Json, status: str) -> None:
+        draft = self.draft
+        self._report_usage(response.get("usage"))
+        draft.request_id = response.get("id") or None
+        items = response.get("output") or list(self._items.values())
+        draft.provider_tool_began |= any(
+            item.get("type") not in ("message", "reasoning", "function_call") for item in items
+        )
+        if status in ("failed", "cancelled") or response.get("error"):
+            raise from_report({"error": response.get("error") or f"the response was {status}"})
+        if len(items) > len(self._items):
+            self._items = dict(enumerate(items))
+        _add_rest(draft.reasoning, draft.thoughts, _reasoning_in(items))
+        _add_rest(draft.text, draft.texts, _text_in(items))
+        if not draft.refusal:
+            draft.refuse(_text_in(items, "refusal"))
+        calls = [item for item in items if item.get("type") == "function_call"]
+        by_position = len(calls) == len(draft.calls)
+        for position, item in enumerate(calls):
+            call = self._calls.get(item.get("call_id")) or (
+                draft.calls[position]
+                if by_position
+                else draft.call(item.get("call_id") or item.get("id"), item["name"])
+            )
+            self._settle(call, item.get("arguments"))
+            call.unfinished = item.get("status") == "incomplete"
+        if status in ("queued", "in_progress"):
+            return
+        raw = str((response.get("incomplete_details") or {}).get("reason") or status)
+        reason = _FINISH_REASONS.get(raw.lower(), "other")
+        cap = self.request.max_tokens
+        if reason == "stop" and cap and self._count("output_tokens") == cap:
+            reason = "length"  # llama.cpp says "completed" even then
+        draft.finish(raw, reason)
+        draft.ended = True
+
+    def usage(self) -> Usage:
+        count = self._count
+        prompt = count("input_tokens")
+        return Usage(
+            prompt,
+            openai.output_tokens(prompt, count("output_tokens"), count("total_tokens")),
+            count("input_tokens_details", "cached_tokens"),
+            count("output_tokens_details", "reasoning_tokens"),
+        )
+
+    def native(self) -> list[Json] | None:
+        items = list(self._items.values())
+        kinds = [item.get("type") for item in items]
+        if {*map(str, kinds)} <= {"message", "function_call"} and not any(
+            item.get("phase") for item in items
+        ):
+            return None
+        calls = iter(self.draft.calls)
+        for position, kind in enumerate(kinds):
+            if kind == "function_call" and (call := next(calls, None)):
+                call = self._calls.get(items[position].get("call_id"), call)
+                items[position] = items[position] | {
+                    "call_id": call.id,
+                    "arguments": "".join(call.pieces) or "{}",
+                }
+        # What came as deltas, and never as a finished item, still belongs in the history.
+        if "message" not in kinds and (text := "".join(self.draft.texts)):
+            items.append({"type": "message", "role": "assistant", "content": text})
+        for call in calls:
+            arguments = "".join(call.pieces) or "{}"
+            items.append(
+                {
+                    "type": "function_call",
+                    "call_id": call.id,
+                    "name": call.name,
+                    "arguments": arguments,
+                }
+            )
+        return items
+
+
+def _add_rest(add: Callable[[str], str], pieces: list[str], whole: str) -> None:
+    sent = "".join(pieces)
+    if whole.startswith(sent):
+        add(whole[len(sent) :])
+
+
+def _joined(parts: str | list[Json] | None, key: str = "text") -> str:
+    if isinstance(parts, str):
+        return parts if key == "text" else ""
+    return "".join(part.get(key) or "" for part in parts or ())
+
+
+def _text_in(items: list[Json], key: str = "text") -> str:
+    return "".join(_joined(i.get("content"), key) for i in items if i.get("type") == "message")
+
+
+def _reasoning_in(items: list[Json]) -> str:
+    thoughts: list[str] = []
+    for item in items:
+        if item.get("type") == "reasoning":  # the same text in both fields counts once
+            thoughts += dict.fromkeys(_joined(item.get(key)) for key in ("summary", "content"))
+    return "".join(thoughts)
+
+
+PROTOCOL = Protocol(
+    name="responses",
+    path=lambda base, model, streaming: "/responses",
+    build=build,
+    decoder=ResponsesDecoder,
+)
