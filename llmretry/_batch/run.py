@@ -1,0 +1,211 @@
+"""One run of a batch: check the input, see what the output already has, and do the rest."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Unpack
+
+from .. import _clock
+from .._client import Client
+from .._deadlines import due_at
+from .._errors import Cancelled, ConfigError
+from .._fanout import DEFAULT_CONCURRENCY, Fanout, Result
+from .._policy import is_finite
+from .._reply import Json, Reply
+from .._request import Request, RequestOptions, Tool, Tools
+from .._runner import TICK
+from .inputs import AUTOMATIC, Inputs, Job, digest
+from .lines import encode
+from .output import Appender, answer_row, beside, carried, failure_row, review, rows_of
+
+
+@dataclass(slots=True)
+class BatchReport:
+    """What one run of a batch did."""
+
+    #: How many lines the input has.
+    total: int = 0
+    #: How many of them earlier runs had answered.
+    skipped: int = 0
+    #: How many this run answered.
+    answered: int = 0
+    #: How many failed, by the error's ``reason``.
+    failures: Counter[str] = field(default_factory=Counter)
+    #: How many of the failures would happen again.
+    permanent_failures: int = 0
+    #: How many answers were moved out of the output, because their prompt or model changed.
+    superseded: int = 0
+
+    @property
+    def failed(self) -> int:
+        """How many failed. The next run tries them again."""
+        return self.failures.total()
+
+    @property
+    def remaining(self) -> int:
+        """How many were not reached, because the run was stopped."""
+        return self.total - self.skipped - self.answered - self.failed
+
+
+def run_batch(
+    client: Client,
+    input_path: str | os.PathLike[str],
+    output_path: str | os.PathLike[str],
+    *,
+    concurrency: int = DEFAULT_CONCURRENCY,
+    max_time: float | None = None,
+    progress: bool | None = None,
+    output: type | None = None,
+    tools: Tools | None = None,
+    **options: Unpack[RequestOptions],
+) -> BatchReport:
+    """Answer each line of a JSON Lines file that the output file has no current answer for.
+
+    Failures are counted in the report and written beside the output. ``max_time`` seconds or the
+    ``cancel`` token end the run early, with the rest counted in ``remaining``.
+
+    :raises ConfigError: A file is wrong, and nothing was sent. It is ``transient`` if another
+        run holds the output.
+    :raises AuthError, QuotaExceeded: No other line could succeed either.
+    :raises OSError: The output could not be written.
+    """
+    if max_time is not None and not (is_finite(max_time) and max_time > 0):
+        raise ConfigError(f"max_time must be a number of seconds above 0, not {max_time!r}.")
+    stop_at = due_at(_clock.now(), max_time)
+    request = {**options, "output": output, "tools": tools}
+    fanout: Fanout[Job] = Fanout(client._routes, client._on_event, concurrency, request)
+    source, target = Path(input_path), Path(output_path).resolve()
+    with _opened(source, target) as file, _locked(target), fanout:
+        batch = _Batch(client, request, source, file, target)
+        if client._progress if progress is None else progress:
+            fanout.show_progress(batch.report.remaining)
+        batch.run(fanout, stop_at)
+    if fanout.fatal:
+        raise fanout.fatal
+    return batch.report
+
+
+def _opened(source: Path, target: Path) -> BinaryIO:
+    try:
+        file = source.open("rb")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
+    with ExitStack() as on_refusal:
+        on_refusal.enter_context(file)
+        if not file.seekable():
+            raise ConfigError(f"{source} is a pipe, and the input is read twice. Save it first.")
+        for ours in (target, beside(target, "failed"), beside(target, "superseded")):
+            if ours.exists() and ours.samefile(source):
+                raise ConfigError(
+                    f"The run would write to {ours}, which is the same file as its input."
+                )
+        on_refusal.pop_all()
+    return file
+
+
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # slow to import, and only batches need it
+
+    if not target.parent.is_dir():
+        raise ConfigError(f"Cannot write {target}: its folder does not exist.")
+    lock = FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"Another run is writing {target}.", transient=True) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class _Batch:
+    def __init__(
+        self, client: Client, options: Mapping[str, Any], source: Path, file: BinaryIO, target: Path
+    ) -> None:
+        self._route = client._routes[0]
+        self._options = options
+        self._settings = _settings_of(client.model, Request("", options))
+        self._target = target
+        self._inputs = Inputs(source, file, self._check)
+        self._done: set[str] = set()
+        deque(rows_of(beside(target, "failed"), "error"), maxlen=0)  # refuses a stranger's file
+        superseded = review(target, self._revise)
+        self.report = BatchReport(len(self._inputs), len(self._done), superseded=superseded)
+
+    def _system_of(self, job: Job) -> str | None:
+        return self._options.get("system") if job.system is None else job.system
+
+    def _check(self, job: Job) -> None:
+        request = Request(job.prompt, {**self._options, "system": self._system_of(job)})
+        self._route.endpoint.body(request, self._route.streaming)
+
+    def _fingerprint(self, job: Job) -> str:
+        """Stands for all that decides the answer. Its recipe is part of the output's format."""
+        prompt = job.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return digest([self._settings, self._system_of(job) or None, messages])
+
+    def _revise(self, row: Json) -> Json | None:
+        key = str(row["id"])
+        if key not in self._inputs:
+            # A line without an id that has gone may only have been edited. Others are harmless.
+            return None if key.startswith(AUTOMATIC) else row
+        job = self._inputs.job(key)
+        if key in self._done or row["fingerprint"] != self._fingerprint(job):
+            return None
+        self._done.add(key)
+        revised = row | carried(job)
+        return row if revised == row or encode(revised) == encode(row) else revised
+
+    def run(self, fanout: Fanout[Job], stop_at: float) -> None:
+        failures_path = beside(self._target, "failed")
+        missing = (key for key in self._inputs if key not in self._done)
+        with Appender(self._target) as answers, Appender(failures_path) as failures:
+            answers.open()  # an output that cannot be written is found before anything is paid for
+            failures_path.unlink(missing_ok=True)
+            try:
+                while True:
+                    left = stop_at - _clock.now()
+                    if left <= 0:
+                        fanout.cancel()
+                    if fanout.has_room() and not fanout.has_news() and (key := next(missing, None)):
+                        job = self._inputs.job(key)
+                        fanout.start(job, job.prompt, system=self._system_of(job))
+                    elif not fanout.running:
+                        return
+                    elif ended := fanout.wait(min(left, TICK) if left > 0 else TICK):
+                        self._record(*ended, answers, failures)
+            except (KeyboardInterrupt, ConfigError):  # keep the answers that have arrived
+                fanout.cancel()
+                while fanout.has_news():
+                    if ended := fanout.wait():
+                        self._record(*ended, answers, failures)
+                raise
+
+    def _record(self, job: Job, result: Result, answers: Appender, failures: Appender) -> None:
+        if isinstance(result, Reply):
+            answers.add(encode(answer_row(job, self._fingerprint(job), result)))
+            self.report.answered += 1
+        elif not isinstance(result, Cancelled):
+            failures.add(encode(failure_row(job, result)))
+            self.report.failures[result.reason] += 1
+            self.report.permanent_failures += not result.transient
+
+
+def _settings_of(model: str, request: Request) -> str:
+    settings = {
+        "model": model,
+        "tools": [tool.function if isinstance(tool, Tool) else tool for tool in request.tools],
+        "tool_choice": request.tool_choice,
+        "output": request.output and request.output.schema,
+        "max_tokens": request.max_tokens,
+        "temperature": None if request.temperature is None else float(request.temperature),
+        "reasoning": request.reasoning,
+        "extra_body": dict(request.extra_body),
+    }
+    return digest({name: value for name, value in settings.items() if value not in (None, [], {})})

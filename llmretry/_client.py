@@ -1,0 +1,279 @@
+"""The client: settings in, calls out."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from ._endpoint import Endpoint, resolve
+from ._errors import ConfigError, LLMError
+from ._events import Event
+from ._fanout import DEFAULT_CONCURRENCY, Fanout, in_order
+from ._keys import ApiKey, checked_headers
+from ._messages import Prompt
+from ._policy import POLICY_FIELDS, Policy, PolicyOptions, check_names
+from ._progress import with_status_line
+from ._providers import ProtocolName
+from ._reply import Reply
+from ._request import Request, RequestOptions, Tools
+from ._route import Link, Route
+from ._runner import Call, OnEvent
+from ._stream import Stream
+
+T = TypeVar("T")
+
+
+class ClientOptions(PolicyOptions, total=False):
+    headers: Mapping[str, str] | None
+    streaming: bool
+    fallbacks: "Sequence[Client | str]"
+    on_event: OnEvent | None
+    progress: bool
+
+
+_OPTIONS = tuple(ClientOptions.__annotations__)
+
+
+class Client:
+    """Calls one model, and its fallbacks. Safe to share between threads and across a fork.
+
+    :param model: ``"provider:model"`` or, with ``protocol``, the model's name as it is.
+    :param protocol: ``"chat"``, ``"responses"``, ``"anthropic"`` or ``"gemini"``, for a server
+        of your own. It needs ``base_url``, and no key is read from the environment.
+    :param base_url: What it means in that protocol's official SDK.
+    :param api_key: The key, or a function that is asked for one before each attempt.
+    :param headers: Sent with every request, and over our own.
+    :param streaming: ``False`` sends plain JSON requests.
+    :param fallbacks: Clients or model strings to turn to when this model fails.
+    :param on_event: Receives each lifecycle event, on the calling thread.
+    :param progress: Shows waits and retries on stderr.
+    :param policy: Any field of :class:`Policy`.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        protocol: ProtocolName | None = None,
+        base_url: str | None = None,
+        api_key: ApiKey | None = None,
+        headers: Mapping[str, str] | None = None,
+        streaming: bool = True,
+        fallbacks: "Sequence[Client | str]" = (),
+        on_event: OnEvent | None = None,
+        progress: bool = False,
+        **policy: Unpack[PolicyOptions],
+    ) -> None:
+        self._open(resolve(model, protocol, base_url, api_key))
+        self._apply(
+            headers=headers,
+            streaming=streaming,
+            fallbacks=fallbacks,
+            on_event=on_event,
+            progress=progress,
+            **policy,
+        )
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Make a client from a provider file. ``overrides`` are arguments of :class:`Client`."""
+        from ._config import load  # it imports YAML and pydantic, which are slow to load
+
+        endpoint, options = load(path).resolve(overrides)
+        client = cls.__new__(cls)
+        client._open(endpoint)
+        client._apply(**options)
+        return client
+
+    def with_options(self, **options: Unpack[ClientOptions]) -> Self:
+        """A copy with some settings changed, which shares the connections and the rate limit.
+
+        It takes the policy's fields, ``streaming``, ``fallbacks``, ``on_event`` and
+        ``progress``, and ``headers`` to add.
+        """
+        client = copy(self)
+        client._apply(**options)
+        return client
+
+    @property
+    def model(self) -> str:
+        """The model's name, without its provider."""
+        return self._routes[0].endpoint.model
+
+    @property
+    def policy(self) -> Policy:
+        """The deadlines and retry limits."""
+        return self._routes[0].policy
+
+    @overload
+    def complete(
+        self,
+        prompt: Prompt,
+        *,
+        output: type[T],
+        tools: None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Reply[T]: ...
+    @overload
+    def complete(
+        self, prompt: Prompt, *, output: type[T], tools: Tools, **options: Unpack[RequestOptions]
+    ) -> Reply[T | None]: ...
+    @overload
+    def complete(
+        self,
+        prompt: Prompt,
+        *,
+        output: None = None,
+        tools: Tools | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Reply[None]: ...
+    def complete(self, prompt: Prompt, **options: Any) -> Reply:
+        """Return the whole answer, or raise an :class:`LLMError`.
+
+        Nothing is shown until the end, so it also recovers from faults in mid-answer.
+
+        :param prompt: A string, or a list of OpenAI-style message dicts.
+        :param options: ``system``, ``tools``, ``tool_choice``, ``output``, ``max_tokens``,
+            ``temperature``, ``reasoning``, ``extra_body`` and ``cancel``.
+        """
+        call, events = self._call(prompt, options, streamed=False, restart=True)
+        deque(events, maxlen=0)
+        return call.result()
+
+    @overload
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        output: type[T],
+        tools: None = None,
+        restart: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        output: type[T],
+        tools: Tools,
+        restart: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Stream[T | None]: ...
+    @overload
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        output: None = None,
+        tools: Tools | None = None,
+        restart: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Stream[None]: ...
+    def stream(self, prompt: Prompt, *, restart: bool = False, **options: Any) -> Stream:
+        """Send the request, and return its events as they come. It takes what `complete` takes.
+
+        :param restart: Resend even after output has begun, and yield :class:`Restarted` first.
+            It is for callers that can take back what they have shown.
+        """
+        return Stream(*self._call(prompt, options, streamed=True, restart=restart), restart)
+
+    def map(
+        self,
+        prompts: Iterable[Prompt],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        *,
+        progress: bool | None = None,
+        output: type | None = None,
+        tools: Tools | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Generator[Reply | LLMError, None, None]:
+        """Complete many prompts at once, and yield a reply or an error for each, in order.
+
+        ``prompts`` is read lazily. A bad key or a used-up quota is raised, and stops the run.
+        Leaving the loop ends the calls in flight.
+
+        :param progress: Shows a bar on stderr. The default is the client's setting.
+        """
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise ConfigError("map() takes an iterable of prompts. For one, use complete().")
+        request = {**options, "output": output, "tools": tools}
+        fanout: Fanout[int] = Fanout(self._routes, self._on_event, concurrency, request)
+        return in_order(fanout, prompts, progress=self._progress if progress is None else progress)
+
+    def close(self) -> None:
+        """Close the pooled connections. Calls under way finish, and a later call connects anew."""
+        for route in self._routes:
+            route.link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        endpoint = self._routes[0].endpoint
+        return f"<Client {endpoint.model!r}, {endpoint.protocol_name} at {endpoint.base.netloc}>"
+
+    def _call(
+        self, prompt: Prompt, options: Mapping[str, Any], *, streamed: bool, restart: bool
+    ) -> tuple[Call, Generator[Event, None, None]]:
+        call = Call(
+            self._routes,
+            Request(prompt, options),
+            self._on_event,
+            deliver=streamed or self._progress,
+            restart=restart,
+            retry_log_level=logging.INFO if self._progress else logging.WARNING,
+        )
+        if self._progress:
+            return call, with_status_line(call.events(), caller_prints=streamed)
+        return call, call.events()
+
+    def _open(self, endpoint: Endpoint) -> None:
+        self._routes: tuple[Route, ...] = (Route(endpoint, Link.to(endpoint), True, {}, Policy()),)
+        self._fallbacks: Sequence[Route | str] = ()
+        self._links: dict[str, Link] = {}  # of the fallbacks that were given as strings
+        self._on_event: OnEvent | None = None
+        self._progress = False
+
+    def _apply(self, **options: Any) -> None:
+        check_names(options, _OPTIONS, "client option")
+        self._on_event = options.get("on_event", self._on_event)
+        self._progress = bool(options.get("progress", self._progress))
+        if not (self._on_event is None or callable(self._on_event)):
+            raise ConfigError("on_event must be a function that takes one event.")
+        if "fallbacks" in options:
+            self._fallbacks = _flattened(options["fallbacks"])
+        primary = self._routes[0]
+        if headers := checked_headers(options.get("headers")):
+            merged = {**primary.endpoint.extra_headers, **headers}
+            primary = replace(primary, endpoint=replace(primary.endpoint, extra_headers=merged))
+        primary = replace(primary, streaming=bool(options.get("streaming", primary.streaming)))
+        changed = {name: options[name] for name in POLICY_FIELDS if name in options}
+        primary = primary.with_settings(primary.settings | changed)
+        self._routes = (primary, *(self._route_to(other, primary) for other in self._fallbacks))
+
+    def _route_to(self, fallback: Route | str, primary: Route) -> Route:
+        """A fallback keeps the settings of its own, and takes the rest from the primary."""
+        if isinstance(fallback, Route):
+            return fallback.with_settings(primary.settings | fallback.settings)
+        endpoint = primary.endpoint.sibling(fallback) or resolve(fallback)
+        link = self._links.setdefault(fallback, Link.to(endpoint))
+        return replace(primary, endpoint=endpoint, link=link)
+
+
+def _flattened(fallbacks: object) -> list[Route | str]:
+    if not isinstance(fallbacks, list | tuple) or not all(
+        isinstance(other, Client | str) for other in fallbacks
+    ):
+        raise ConfigError("fallbacks must be a list of clients or model strings.")
+    return [
+        route
+        for other in fallbacks
+        for route in (other._routes if isinstance(other, Client) else [other])
+    ]

@@ -1,0 +1,74 @@
+"""A call that is read as it arrives."""
+
+from collections.abc import Generator, Iterator
+from itertools import chain
+from typing import Generic, Self
+
+from ._errors import ConfigError, LLMError
+from ._events import Event, TextDelta
+from ._reply import Parsed, Reply
+from ._runner import Call
+
+
+class Stream(Generic[Parsed]):
+    """The events of one call. Made by :meth:`Client.stream`.
+
+    Iteration, :meth:`text` and :meth:`result` share one position, so you can switch between
+    them. Leaving the ``with`` block, or dropping the stream, hangs up.
+    """
+
+    def __init__(self, call: Call, events: Generator[Event, None, None], restart: bool) -> None:
+        self._call = call
+        self._restart = restart
+        self._source = events
+        try:
+            first = [next(events)]  # this sends the request
+        except LLMError:
+            first = []  # like any other failure, it is raised by reading
+        self._events = chain(first, events, _unless_whole(call))
+
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
+
+    def __next__(self) -> Event:
+        return next(self._events)
+
+    def text(self) -> Iterator[str]:
+        """Yield the pieces of the answer, and nothing else."""
+        if self._restart:
+            raise ConfigError(
+                "text() cannot take back what it has yielded. With restart=True, iterate the "
+                "events and start again at each Restarted."
+            )
+        return (event.text for event in self._events if type(event) is TextDelta)
+
+    def result(self) -> Reply[Parsed]:
+        """Read to the end, and return the reply or raise the error."""
+        for _ in self._events:
+            pass
+        return self._call.result()
+
+    def cancel(self) -> None:
+        """Hang up, and make the reader raise :class:`Cancelled`. Safe in any thread."""
+        self._call.cancel()
+
+    def close(self) -> None:
+        """Hang up, if the call has not ended."""
+        if self._call.outcome is None:
+            self._call.cancel()
+        try:
+            self._source.close()
+        except ValueError:
+            pass  # another thread is reading, and the cancel ends that
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _unless_whole(call: Call) -> Iterator[Event]:
+    """Keep a stream that was closed under its reader from seeming to end well."""
+    call.result()
+    yield from ()
