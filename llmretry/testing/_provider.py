@@ -1,0 +1,184 @@
+"""The scripted provider's server, and its record of what it was sent."""
+
+import json
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.client import parse_headers
+from io import BufferedIOBase
+from typing import Any, Self
+
+from .._client import Client
+from .._providers import ProtocolName
+from ._dialects import DIALECTS
+from ._player import Player
+from ._steps import Script
+
+
+@dataclass(frozen=True)
+class ReceivedRequest:
+    """A request as the provider saw it."""
+
+    protocol: ProtocolName
+    #: With its query.
+    path: str
+    #: With their names in lower case.
+    headers: dict[str, str]
+    json: dict[str, Any]
+    #: Which connection it came on, counted from 0.
+    connection: int
+    #: Set if the client hangs up before the script has ended.
+    hung_up: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
+
+    @property
+    def prompt(self) -> str:
+        """The text of the last message, in any protocol."""
+        last = (self.json.get("messages") or self.json.get("input") or self.json["contents"])[-1]
+        if isinstance(last, str):
+            return str(self.json["input"])
+        content = last.get("content") or last.get("parts") or last.get("output") or ""
+        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+class ScriptedProvider:
+    """A provider on a loopback port, which speaks whichever protocol it is asked in.
+
+    :param scripts: One for each request in turn, and the last for all later ones. A function
+        stands for the script that it returns for a :class:`ReceivedRequest`.
+    :param tls: A server context, to serve HTTPS.
+    """
+
+    def __init__(
+        self,
+        *scripts: Script | Callable[[ReceivedRequest], Script],
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        if not scripts:
+            raise TypeError("ScriptedProvider needs at least one script")
+        #: The requests received so far, in order.
+        self.requests: list[ReceivedRequest] = []
+        self._scripts = scripts
+        self._tls = tls
+        self._changed = threading.Condition()
+        self._closed = False
+        self._served: dict[threading.Thread, socket.socket] = {}
+        self._clients: list[Client] = []
+        self._script_error: Exception | None = None
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self._address = self._listener.getsockname()
+        #: Serves as ``base_url`` for every protocol.
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._address[1]}"
+        self._acceptor = threading.Thread(target=self._accept, name="scripted", daemon=True)
+        self._acceptor.start()
+
+    def client(self, protocol: ProtocolName = "chat", **options: Any) -> Client:
+        """A real client for this provider. Its backoff is a millisecond, unless you set it."""
+        options = {"model": "scripted", "base_url": self.url, "backoff_initial": 0.001, **options}
+        client = Client(protocol=protocol, **options)
+        self._clients.append(client)
+        return client
+
+    def wait_for_requests(self, count: int = 1, timeout: float = 5) -> ReceivedRequest:
+        """Block until ``count`` requests have come, and return the last of those."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(self.requests) >= count, timeout):
+                raise TimeoutError(f"{len(self.requests)} of {count} requests came")
+            return self.requests[count - 1]
+
+    def close(self) -> None:
+        """Stop serving, and close the clients made here. Raises what a script function raised."""
+        if self._closed:
+            return
+        self._closed = True
+        for client in self._clients:
+            client.close()
+        socket.create_connection(self._address).close()  # wakes the acceptor
+        self._acceptor.join()
+        self._listener.close()
+        with self._changed:
+            served = dict(self._served)
+            for sock in served.values():
+                with suppress(OSError):
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        for thread in served:
+            thread.join(1)
+        if self._script_error:
+            raise self._script_error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _accept(self) -> None:
+        number = 0
+        while True:
+            sock, _ = self._listener.accept()
+            if self._closed:
+                sock.close()
+                return
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls:
+                try:
+                    sock = self._tls.wrap_socket(sock, True, do_handshake_on_connect=False)
+                except OSError:
+                    continue
+            thread = threading.Thread(
+                target=self._serve, args=(sock, number), name="scripted", daemon=True
+            )
+            with self._changed:
+                self._served[thread] = sock
+            thread.start()
+            number += 1
+
+    def _serve(self, sock: socket.socket, connection: int) -> None:
+        try:
+            with sock.makefile("rb") as file:
+                while (request := _receive(file, connection)) and self._answer(sock, request):
+                    pass
+        except OSError:
+            pass
+        except Exception as error:
+            self._script_error = self._script_error or error
+        finally:
+            with self._changed:
+                del self._served[threading.current_thread()]
+                sock.close()
+
+    def _answer(self, sock: socket.socket, request: ReceivedRequest) -> bool:
+        with self._changed:
+            number = len(self.requests)
+            self.requests.append(request)
+            self._changed.notify_all()
+        given = self._scripts[min(number, len(self._scripts) - 1)]
+        script = given(request) if callable(given) else given
+        dialect = DIALECTS[request.protocol](request.json.get("model", "scripted"), number)
+        streaming = bool(request.json.get("stream")) or ":streamGenerateContent" in request.path
+        try:
+            return Player(sock, dialect, streaming=streaming).play(script)
+        except OSError:
+            if not self._closed:
+                request.hung_up.set()
+            return False
+
+
+def _receive(file: BufferedIOBase, connection: int) -> ReceivedRequest | None:
+    words = file.readline().decode("latin-1").split()
+    headers = {name.lower(): value for name, value in parse_headers(file).items()}
+    size = int(headers.get("content-length", 0))
+    body = file.read(size)
+    if len(words) != 3 or not body or len(body) < size:
+        return None
+    fields = json.loads(body)
+    protocol: ProtocolName = "chat"
+    if "contents" in fields:
+        protocol = "gemini"
+    elif "input" in fields:
+        protocol = "responses"
+    elif "anthropic-version" in headers:
+        protocol = "anthropic"
+    return ReceivedRequest(protocol, words[1], headers, fields, connection)

@@ -1,0 +1,14 @@
+"""Recorded provider traffic, which is kept beside the repository and not in it."""
+
+import json
+from pathlib import Path
+
+CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
+
+
+def cases():
+    """Each recording as (name, description, body)."""
+    return [
+        (path.stem, json.loads(path.read_bytes()), path.with_suffix(".body").read_bytes())
+        for path in sorted(CORPUS.glob("*/*.json"))
+    ]

@@ -1,0 +1,119 @@
+"""What several test files share."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import llmretry
+from llmretry._draft import Draft
+from llmretry._endpoint import resolve
+from llmretry._reader import Reader
+from llmretry._request import Request
+
+PROTOCOLS = ["chat", "responses", "anthropic", "gemini"]
+every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+both_modes = pytest.mark.parametrize("streaming", [True, False], ids=["streamed", "plain"])
+
+#: A deadline that a test means to reach.
+SHORT = 0.15
+#: How long a test waits for what must happen. Only a failure takes this long.
+PATIENCE = 10
+
+
+def sse(*frames):
+    """Frames as SSE. A string is sent as it is."""
+    texts = (frame if isinstance(frame, str) else json.dumps(frame) for frame in frames)
+    return "".join(f"data: {text}\n\n" for text in texts).encode()
+
+
+def chunk(content=None, finish=None, **delta):
+    """One chunk of a Chat stream."""
+    delta = delta if content is None else {"content": content, **delta}
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
+def decode(protocol, pieces, *, broken=False, **options):
+    """Read a body without a socket. Returns its events, and its reply or its error's class."""
+    endpoint = resolve("m", protocol, "http://127.0.0.1")
+    draft = Draft(b"", collect_events=True)
+    reader = Reader(endpoint.protocol, endpoint.target, Request("Hi", options), draft)
+    fault = llmretry.TruncatedStream() if broken else None
+    try:
+        for piece in pieces:
+            if piece and not draft.ended:
+                reader.decode(reader.framer.feed(piece))
+        if not draft.ended:
+            reader.decode(reader.framer.finish())
+    except llmretry.LLMError as error:
+        fault = error
+    try:
+        return draft.events, reader.conclude(fault)
+    except llmretry.LLMError as error:
+        reader.partial()
+        return draft.events, type(error)
+
+
+def eventually(condition):
+    """Wait for something that gives no signal, such as a thread's end."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def failure_of(call, *args, **kwargs):
+    with pytest.raises(llmretry.LLMError) as caught:
+        call(*args, **kwargs)
+    return caught.value
+
+
+@contextmanager
+def raw_server(handle):
+    """Run `handle(sock)` for each connection. Yields the port."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    accepted, threads = [], []
+
+    def serve(sock):
+        with suppress(OSError):
+            handle(sock)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                accepted.append(listener.accept()[0])
+                threads.append(threading.Thread(target=serve, args=accepted[-1:], daemon=True))
+                threads[-1].start()
+
+    acceptor = threading.Thread(target=accept, daemon=True)
+    acceptor.start()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        listener.shutdown(socket.SHUT_RDWR)
+        acceptor.join()
+        listener.close()
+        for sock, thread in zip(accepted, threads, strict=True):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            thread.join(PATIENCE)
+            sock.close()
+
+
+def read_request(sock):
+    """Read one HTTP request whole, and return its head."""
+    with sock.makefile("rb") as file:
+        head = b"".join(iter(lambda: file.readline().strip(b"\r\n") + b"\n", b"\n"))
+        for line in head.lower().splitlines():
+            if line.startswith(b"content-length:"):
+                file.read(int(line.partition(b":")[2]))
+    return head
+
+
+def wait_for_hang_up(sock):
+    with suppress(ConnectionError):
+        while sock.recv(1 << 20):
+            pass
