@@ -44,6 +44,14 @@ class Caller:
         with ThreadPoolExecutor(concurrency) as pool:
             yield from pool.map(self.complete, prompts)
 
+    def batch(self, source, target, concurrency):
+        """Answer each line of a JSON Lines file. This one cannot resume, as ours does."""
+        with open(source) as lines, open(target, "w") as answers:
+            jobs = [json.loads(line) for line in lines]
+            texts = self.map((job["prompt"] for job in jobs), concurrency)
+            for job, text in zip(jobs, texts, strict=True):
+                print(json.dumps({"id": job["id"], "text": text}), file=answers, flush=True)
+
     def history(self, texts):
         roles = "user", "assistant"
         return [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)]
@@ -81,6 +89,11 @@ class Ours(Caller):
 
     def map(self, prompts, concurrency):
         return (reply.text for reply in self.client.map(prompts, concurrency))
+
+    def batch(self, source, target, concurrency):
+        import llmretry
+
+        llmretry.run_batch(self.client, source, target, concurrency=concurrency)
 
     def _image(self, png):
         import llmretry

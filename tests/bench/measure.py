@@ -1,11 +1,14 @@
 """How the benchmarks count, and the conditions that they count under."""
 
 import gc
+import multiprocessing
 import os
+import re
 import resource
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +38,29 @@ def cpu_of(work):
     spent = cpu_time() - start
     gc.unfreeze()
     return spent
+
+
+def cost_of(work, *, in_a_child=False):
+    """Its CPU seconds, and the megabytes that it adds to the peak of resident memory, on Linux.
+
+    For work that is done in a child, the megabytes are that whole process's.
+    """
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _peak_kilobytes()
+    spent = cpu_of(work)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = children.ru_maxrss if in_a_child else max(_peak_kilobytes() - before, 0)
+    return spent, peak * 1024 / 1e6
+
+
+def _peak_kilobytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def in_a_new_process(function, *arguments):
+    """Call it where no earlier measurement has left memory, threads or sockets behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def python(*arguments, stdin=""):

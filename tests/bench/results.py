@@ -58,7 +58,8 @@ def rounded(number):
 
 
 def duration(seconds):
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    size = abs(seconds)
+    unit, scale = ("s", 1) if size >= 1 else ("ms", 1e3) if size >= 1e-3 else ("µs", 1e6)
     return f"{rounded(seconds * scale):g} {unit}"
 
 

@@ -98,7 +98,7 @@ def _play(sock, answer, writes):
         sock.recv(1)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=4)
 def _rendered(protocol, order):
     """The answer that `order` names, and its response as a list of writes."""
     answer = Answer.from_path(order)

@@ -17,6 +17,7 @@ from .server import serving
 
 STREAMS = 100
 CALLS = 200
+_HEADING = f"{'Client CPU':37}{'llmretry':>9}{'SDK':>10}{'SDK / llmretry':>25}{'Target':>12}"
 _COLD = (
     "import sys; from tests.bench.callers import PROMPT, caller;"
     "print(end=caller(*sys.argv[1:]).complete(PROMPT))"
@@ -143,9 +144,7 @@ def main():
                 spent = costs(server, WORKLOADS[name], protocol, [side], arguments.rounds)[side]
                 print(f"{name:10}{protocol:10}{duration(median(spent))} a {WORKLOADS[name].unit}")
             return
-        print(
-            f"{'Client CPU, median':37}{'llmretry':>9}{'SDK':>10}{'SDK / llmretry':>24}{'Target':>13}"
-        )
+        print(_HEADING)
         rows = []
         for name, protocol in cells:
             rows.append(compare(server, name, protocol, arguments.rounds))
