@@ -1,0 +1,48 @@
+"""The benchmarks work, and llmretry is right on every fault case. Nothing here is timed."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from .bench import cases, trial
+from .bench.cases import ANSWER, RAISE, RECOVER, Result, Right
+from .bench.contenders import with_llmretry
+from .bench.measure import python
+
+CELLS = cases.cells()
+
+
+@pytest.fixture(scope="module")
+def verdicts():
+    """Most of a case is waiting, so they run together."""
+    return trial.run(with_llmretry, CELLS, concurrency=48)
+
+
+@pytest.mark.parametrize(
+    "place", range(len(CELLS)), ids=[f"{cell.case.name}, {cell.protocol}" for cell in CELLS]
+)
+def test_llmretry_is_right(verdicts, place):
+    assert verdicts[place].is_right, verdicts[place]
+
+
+@pytest.mark.parametrize(
+    ("right", "got", "arrivals", "outcome"),
+    [
+        (RECOVER, Result("half"), [0], "wrong"),
+        (RAISE, Result(), [0], "wrong"),
+        (RECOVER, OSError(), [0], "raised"),
+        (ANSWER, ANSWER.result, [0, 1], "resent"),
+        (RAISE, OSError(), [0, 1], "resent"),
+        (Right(Result("Hi"), most_requests=2, least_wait=2), Result("Hi"), [0, 1], "resent"),
+    ],
+)
+def test_the_judge_sees_each_kind_of_miss(right, got, arrivals, outcome):
+    verdict = trial.judge(right, got, arrivals)
+    assert (verdict.outcome, verdict.is_right) == (outcome, False)
+
+
+def test_a_round_of_the_speed_benchmark_runs():
+    if not all(map(find_spec, ("openai", "anthropic", "google", "google.genai"))):
+        pytest.skip("the official SDKs are not installed")
+    _, *rows = python("-m", "tests.bench.speed", "short", "--rounds", "1").splitlines()
+    assert len(rows) == 4
