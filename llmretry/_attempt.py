@@ -108,6 +108,7 @@ class Attempt:
             error.args = (one_line(redacted(error.args[0], self._sent_headers), 2000),)
             if isinstance(error, ProviderError):
                 error.request_id = request_id or error.request_id
+                error.code = error.code and redacted(error.code, self._sent_headers)
             raise
         reply.request_id = request_id or reply.request_id
         return reply

@@ -159,7 +159,7 @@ def _refuse_near_misses(document: dict[str, Any]) -> None:
         if bare(key) == "apikey":
             raise ConfigError(f"{key} is not read. Name the key's variable in api_key_env instead.")
         anagrams = [name for name in known if sorted(name) == sorted(bare(key))]
-        if close := anagrams or get_close_matches(bare(key), known, n=1, cutoff=0.85):
+        if close := anagrams or get_close_matches(bare(key), known, n=1, cutoff=0.83):
             meant = get_close_matches(key, [k for k in keys if bare(k) == close[0]], 1, 0)[0]
             raise ConfigError(f"unknown key {one_line(key)!r}. Did you mean {meant!r}?")
 

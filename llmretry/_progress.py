@@ -1,5 +1,6 @@
 """Showing on stderr what a call or a run is waiting for. Built on the lifecycle events."""
 
+import shutil
 import sys
 from collections.abc import Generator
 from functools import cache
@@ -26,6 +27,12 @@ def _bar_class() -> Any:
 
     # Its text form needs no widgets in a notebook, and without its monitor it starts no thread.
     return type("Bar", (tqdm,), {"monitor_interval": 0})
+
+
+def _new_bar(**options: Any) -> Any:
+    # Left to itself, it draws nothing on a terminal that reports no size.
+    columns, rows = shutil.get_terminal_size()
+    return _bar_class()(ncols=columns - 1, nrows=rows, **options)
 
 
 def describe(event: Waiting | Retrying) -> str:
@@ -80,7 +87,7 @@ class StatusLine:
 
     def _draw(self, text: str) -> None:
         if self._bar is None:
-            self._bar = _bar_class()(desc=text, bar_format="{desc}", leave=False, file=sys.stderr)
+            self._bar = _new_bar(desc=text, bar_format="{desc}", leave=False, file=sys.stderr)
         else:
             self._bar.set_description_str(text)
 
@@ -113,7 +120,7 @@ class RunBar:
     def __init__(self, total: int | None) -> None:
         live = is_live()
         self._retries = self._failures = 0
-        self._bar = _bar_class()(
+        self._bar = _new_bar(
             total=total,
             unit="call",
             file=sys.stderr if live else _Lines(),

@@ -117,3 +117,17 @@ def wait_for_hang_up(sock):
     with suppress(ConnectionError):
         while sock.recv(1 << 20):
             pass
+
+
+def assert_prompt(lateness, within=0.05):
+    """`lateness()` runs a scenario and says how late its end was.
+
+    A busy machine can delay any one run, so the best of a few counts. Being early never does.
+    """
+    seen = []
+    for _ in range(6):
+        seen.append(lateness())
+        assert seen[-1] >= 0
+        if seen[-1] < within:
+            return
+    pytest.fail(f"late by {seen}")

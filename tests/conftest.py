@@ -1,0 +1,55 @@
+import os
+import re
+import ssl
+import sys
+from contextlib import ExitStack
+
+import pytest
+import trustme
+from hypothesis import settings
+
+from llmretry.testing import ScriptedProvider
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    """Keep the developer's keys, addresses and proxies out of every test."""
+    for name in list(os.environ):
+        if re.search(r"_proxy$|_api_key$|^(openai|anthropic|azure|google|gemini)_", name.lower()):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def serve():
+    """Starts scripted providers, and stops them after the test."""
+    with ExitStack() as stack:
+        yield lambda *scripts, **options: stack.enter_context(ScriptedProvider(*scripts, **options))
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    """A certificate authority's file, and a server context for 127.0.0.1 that it signed."""
+    ca, path = trustme.CA(), tmp_path_factory.mktemp("tls") / "ca.pem"
+    ca.cert_pem.write_to_path(path)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    ca.issue_cert("127.0.0.1").configure_cert(context)
+    return path, context
+
+
+@pytest.fixture
+def tls(authority, monkeypatch):
+    """A server context that clients trust."""
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authority[0]))
+    return authority[1]
+
+
+@pytest.fixture
+def eager_switching():
+    """Switch threads as often as possible, to bring races out."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(usual)

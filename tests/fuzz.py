@@ -1,0 +1,145 @@
+"""Fuzzing of all that reads bytes from outside. Only our own errors may come out.
+
+The suite runs a few thousand seeded cases. For minutes of them: python -m tests.fuzz SECONDS
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from functools import cache, partial
+from itertools import count, pairwise
+from pathlib import Path
+
+import llmretry
+from llmretry._batch.run import _Batch
+from llmretry._chunks import Unchunker
+from llmretry._endpoint import resolve
+from llmretry._failures import from_status
+from llmretry._framing import Framer
+from llmretry._request import Request
+from llmretry.testing import Call, Finish, Reasoning
+from llmretry.testing._dialects import DIALECTS
+
+from .corpus import cases
+from .support import PROTOCOLS, decode, sse
+
+STORED = Path(__file__).with_name("stored")
+ODD_VALUES = [None, True, 0, -1, 1.5, 10**400, float("inf"), "", " ", "x", "\ud83d", "{", "error"]
+ODD_VALUES += [[], {}, [None], [[]], [{}], ["x"], {"": None}, {"type": []}, {"text": 1}]
+ODD_BYTES = [b"\n", b"\r", b"\n\n", b"data: ", b"{", b"}", b"[", b'"', b"\\", b"\xff", b"\0"]
+ODD_BYTES += [b"[DONE]", b"event: error\n", b"\xef\xbb\xbf", b"[" * 2000, b"9" * 5000, b"0\r\n"]
+
+
+@cache
+def bodies(protocol):
+    """Good bodies to start from: scripted ones, and the recordings if they are here."""
+    dialect = DIALECTS[protocol]("m", 0)
+    steps = [Reasoning("Hm"), "One", "two", Call("f", {"a": 1})]
+    stream = dialect.begin() + b"".join(map(dialect.content, steps)) + dialect.finish(Finish())
+    plain = [dialect.document(Finish()), dialect.error("No", 429)]
+    recorded = [body for _, case, body in cases() if case["protocol"] == protocol]
+    return [stream, *(json.dumps(document).encode() for document in plain), *recorded]
+
+
+def mangled(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randint(0, len(data))
+        data[at : at + rng.choice([0, 0, 1, 9, 400])] = rng.choice([b"", *ODD_BYTES])
+    return bytes(data)
+
+
+def reshaped(rng, frames):
+    """Valid JSON of the wrong shape: values replaced, removed, repeated or moved."""
+    slots, pending = [], [frames]
+    while pending:
+        node = pending.pop()
+        for key in node if isinstance(node, dict) else range(len(node)):
+            slots.append((node, key))
+            if isinstance(node[key], dict | list):
+                pending.append(node[key])
+    for node, key in rng.sample(slots, min(len(slots), rng.randint(1, 5))):
+        other, other_key = rng.choice(slots)
+        value = other[other_key] if rng.random() < 0.3 else rng.choice(ODD_VALUES)
+        node[key] = json.loads(json.dumps(value))
+    for _ in range(rng.randint(0, 2) if frames else 0):
+        frames[rng.randrange(len(frames))] = rng.choice(frames)
+    return frames
+
+
+def split(rng, data):
+    cuts = {0, len(data), *(rng.randint(0, len(data)) for _ in range(rng.choice([0, 3, 50])))}
+    return [data[start:end] for start, end in pairwise(sorted(cuts))]
+
+
+def framing(rng):
+    protocol = rng.choice(PROTOCOLS)
+    body = mangled(rng, rng.choice(bodies(protocol))[:6000])
+    decode(protocol, split(rng, body))
+    assert isinstance(from_status(rng.choice([400, 429, 500]), {}, body), llmretry.LLMError)
+    unchunker = Unchunker()
+    for piece in split(rng, mangled(rng, b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))):
+        unchunker.feed(piece)
+
+
+def decoder(protocol, rng):
+    framer = Framer()
+    frames = [
+        frame for frame in framer.feed(rng.choice(bodies(protocol))) + framer.finish() if frame
+    ]
+    frames = reshaped(rng, frames[: rng.randint(1, 12)] + frames[12:][-8:])
+    from_status(429, {}, json.dumps(frames[-1:]).encode())
+    events, reply = decode(protocol, [sse(*map(json.dumps, frames))], broken=rng.random() < 0.1)
+    for event in events:
+        event.to_json()
+    if isinstance(reply, llmretry.Reply):
+        message = json.loads(json.dumps(reply.to_dict()))["message"]
+        try:
+            resolve("m", protocol, "http://127.0.0.1").body(Request([message], {}), True)
+        except llmretry.ConfigError:
+            pass
+
+
+def batch_reader(rng):
+    client = llmretry.Client(
+        "scripted", protocol=rng.choice(PROTOCOLS), base_url="http://127.0.0.1"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("batch-in.jsonl", "batch-out-1.jsonl")]
+        victim = rng.choice(paths)
+        for path in paths:
+            data = (STORED / path.name).read_bytes()
+            if path is victim and rng.random() < 0.5:
+                data = mangled(rng, data)
+            elif path is victim:
+                rows = reshaped(rng, [json.loads(line) for line in data.splitlines()])
+                data = "\n".join(map(json.dumps, rows)).encode()
+            path.write_bytes(data)
+        try:
+            with paths[0].open("rb") as file:
+                _Batch(client, {}, paths[0], file, paths[1])  # which reads, and sends nothing
+        except llmretry.ConfigError:
+            pass
+
+
+TARGETS = {"framing": framing, "batch": batch_reader} | {p: partial(decoder, p) for p in PROTOCOLS}
+
+
+def run(name, seed):
+    try:
+        TARGETS[name](random.Random(seed))
+    except Exception as error:
+        error.add_note(f"To repeat it: tests.fuzz.run({name!r}, {seed})")
+        raise
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or TARGETS:
+        stop_at = time.monotonic() + float(sys.argv[1])
+        for seed in count():
+            run(name, seed)
+            if time.monotonic() > stop_at:
+                print(f"{name}: {seed + 1:,} cases", flush=True)
+                break
