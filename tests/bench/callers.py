@@ -1,6 +1,7 @@
 """llmretry and the official SDKs behind one interface, each with its default settings.
 
 An SDK is used in its cheapest ordinary form: its plain stream, with no accumulating helper.
+OpenAI's hangs up at Chat's ``[DONE]``, so there each streamed call pays for a new connection.
 Each library is imported on first use, so that a cold start pays for its own alone.
 """
 

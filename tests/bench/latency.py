@@ -8,7 +8,8 @@ import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from statistics import median, quantiles
 from urllib.parse import urlsplit
 
@@ -21,19 +22,22 @@ STREAMS, DESCRIPTORS = 500, 1024
 DEADLINES = ("start_timeout", "idle_timeout")
 _LIMIT = 2
 _STAMPS = Answer(300, "stamps", gap=0.002)
-_ROUNDS = 3
+_ROUNDS = 2
 
 
 def token_delay(server, protocol):
     """From the server's write to the caller's loop. A bare socket is the floor."""
     url = server.url(protocol, _STAMPS)
-    delays = {reader: [] for reader in ("socket", *SIDES)}
-    for _ in range(_ROUNDS):
-        delays["socket"] += _delays(_from_a_socket(url))
+    with ExitStack() as stack:
+        readers = {"socket": partial(_from_a_socket, url)}
         for side in SIDES:
-            with closing(caller(side, protocol, url)) as client:
-                delays[side] += _delays(client.pieces(PROMPT))
-    return {"protocol": protocol} | {reader: _spread(each) for reader, each in delays.items()}
+            client = stack.enter_context(closing(caller(side, protocol, url)))
+            readers[side] = partial(client.pieces, PROMPT)
+        _warm_up, *rounds = (
+            {name: _delays(read()) for name, read in readers.items()} for _ in range(_ROUNDS + 1)
+        )
+    delays = {name: [delay for each in rounds for delay in each[name]] for name in readers}
+    return {"protocol": protocol} | {name: _spread(each) for name, each in delays.items()}
 
 
 def _delays(pieces):

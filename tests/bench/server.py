@@ -89,9 +89,9 @@ def _serve(sock, served):
 
 def _play(sock, answer, writes):
     sock.sendall(writes[0])
-    for data in writes[1:]:
+    for number, data in enumerate(writes[1:]):
         time.sleep(answer.gap)  # not to a timetable: catching up would send two tokens at once
-        if answer.kind == "stamps":
+        if answer.kind == "stamps" and number < answer.size:  # an ending may repeat the tokens
             data = data.replace(_STAMP, b"%020d" % time.monotonic_ns())
         sock.sendall(data)
     if answer.stalls:
