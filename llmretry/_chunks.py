@@ -17,6 +17,10 @@ class Unchunker:
         self._held = b"\r\n"  # the end of the chunk before, and as much of a size line as has come
 
     def feed(self, data: bytes) -> bytes:
+        if self._held == b"\r\n":  # between chunks, where most reads bring exactly one
+            header, _, rest = data.partition(b"\r\n")
+            if header == b"%x" % (len(rest) - 2) and len(rest) > 2:
+                return rest[:-2]
         data = self._held + data
         pieces, at, left, size = [], 0, self._left, len(data)
         while True:

@@ -10,7 +10,7 @@ cannot span lines, so the end of a frame is found by counting the braces of each
 import json
 import re
 from codecs import BOM_UTF8
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import from_json
 
@@ -62,7 +62,7 @@ class Framer:
         self._is_error = False  # the next frame follows "event: error"
 
     def feed(self, data: bytes) -> list[Json]:
-        """Take the next bytes, which must not be empty, and return the frames they complete."""
+        """Take the next read, neither empty nor huge, and return the frames it completes."""
         frames: list[Json] = []
         try:
             self.size += len(data)
@@ -77,13 +77,14 @@ class Framer:
                 if usual:  # a short cut for what _line() would do with nearly every line
                     if not line:
                         continue
-                    if line[:7] == b"data: {":
+                    start = line[:7]
+                    if start == b"data: {":
                         try:
-                            frames.append(from_json(line[6:]))
+                            frames.append(from_json(line[6:], cache_strings="keys"))
                             continue
                         except ValueError:
                             pass
-                    elif line[:7] == b"event: " and b"error" not in line:
+                    elif start == b"event: " and line[-1] > 32 and line[-5:] != b"error":
                         continue
                 self._line(line, frames)
                 usual = not (self._open or self._is_error or self._fresh)
@@ -106,22 +107,25 @@ class Framer:
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
-        tail = self._tail
-        if tail:
-            tail += data
-            if len(tail) > _SHORT and b"\n" not in data and b"\r" not in data:
-                if len(tail) + len(self._open) > MAX_EVENT:
-                    raise _too_large("One event", MAX_EVENT)
+        tail, is_long = self._tail, len(self._tail) > _SHORT
+        if is_long:
+            rest = _rest_of_line(data)
+            tail += rest
+            if len(tail) + len(self._open) > MAX_EVENT:
+                raise _too_large("One event", MAX_EVENT)
+            if len(rest) == len(data):
                 return []
-            data = bytes(tail)
-            tail.clear()
-        if self._fresh and _is_document(data):
+            data = data[len(rest) :]
+        elif tail:
+            data = bytes(tail) + data
+        self._tail = bytearray()
+        if self._fresh and not is_long and _is_document(data):
             return [data]
         lines = data.splitlines()
-        if lines and data[-1] not in b"\r\n" and not _DONE_LINE.fullmatch(lines[-1][:_SHORT]):
-            tail += lines.pop()
-        if len(data) > MAX_EVENT and any(len(line) > MAX_EVENT for line in lines):
-            raise _too_large("One event", MAX_EVENT)
+        if lines and data[-1] not in b"\r\n" and not _DONE_LINE.fullmatch(lines[-1]):
+            self._tail += lines.pop()
+        if is_long:
+            lines[0] = cast("bytes", tail)  # which reads alike, and is not worth a copy
         return lines
 
     def _line(self, line: bytes, frames: list[Json]) -> None:
@@ -161,7 +165,7 @@ class Framer:
         elif self._is_error and data:
             self._emit({"message": data.decode(errors="replace")}, frames)
         elif bare and not self.stray:
-            self.stray = data[:200]
+            self.stray = bytes(data[:200])
 
     def _scan(self, line: bytes, frames: list[Json]) -> None:
         """Add a line to the open frame, and give out each frame that it closes."""
@@ -205,12 +209,16 @@ class Framer:
         self._is_error = False
 
 
+def _rest_of_line(data: bytes) -> bytes:
+    return data.partition(b"\n")[0].partition(b"\r")[0]
+
+
 def _is_document(data: bytes) -> bool:
     """Whether `data` is a whole plain answer, which need not wait for a line end or be scanned."""
-    if not (data[:_SHORT].lstrip().startswith(b"{") and data[-8:].rstrip().endswith(b"}")):
+    if not (data.lstrip().startswith(b"{") and data.rstrip().endswith(b"}")):
         return False
     try:
-        return len(data) <= MAX_EVENT and isinstance(from_json(data), dict)
+        return isinstance(from_json(data), dict)
     except ValueError:
         return False
 

@@ -33,7 +33,7 @@ class Monitor:
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._running = threading.Lock()
         self._alarm = inf  # when the thread will next look, if it is asleep
-        self._leave_at = 0.0
+        self._noticed = self._leave_at = 0.0
 
     def watch(self, item: Watched) -> None:
         self._watched.add(item)
@@ -44,6 +44,7 @@ class Monitor:
     def notice(self, due: float) -> None:
         """Take note that a deadline has moved to an earlier time."""
         if due <= self._alarm:
+            self._noticed = due
             self._bell.put(None)
 
     def forget(self, item: Watched) -> None:
@@ -80,6 +81,8 @@ class Monitor:
             alarm = min(alarm, self._leave_at)
         elif not self._watched:
             return None
+        if self._noticed > now:  # though it has gone, the next call's like it need not ring
+            alarm = min(alarm, self._noticed)
         self._alarm = alarm
         return min(max(alarm - _clock.now(), 0), _LONGEST_SLEEP)
 

@@ -33,7 +33,7 @@ class Reader:
         self._target = target
         self._request = request
         self._decoder = protocol.decoder(draft, request)
-        self._frames = 0
+        self._has_frames = False
 
     def decode(self, frames: list[Json]) -> None:
         """Write `frames` to the draft, up to the final end mark. Raises the first fault."""
@@ -43,10 +43,10 @@ class Reader:
                 if frame is DONE:
                     draft.ended = True
                     return
-                self._frames += 1
                 feed(frame)
-                if self._frames == 1 and self.framer.plain and self._decoder.is_whole():
-                    draft.ended = True
+                if not self._has_frames:
+                    self._has_frames = True
+                    draft.ended |= self.framer.plain and self._decoder.is_whole()
                 if draft.ended:
                     return
         except _WRONG_SHAPE as error:
@@ -59,11 +59,11 @@ class Reader:
         draft = self.draft
         if fault and not self._survives(fault):
             raise fault
-        if not self._decoder.recognized and (self._frames or self.framer.stray):
+        if not self._decoder.recognized and (self._has_frames or self.framer.stray):
             began = self.framer.stray.decode(errors="replace")
             raise self._foreign(f"begins {began!r}" if began else "is in another format")
         has_end_mark = draft.finished_at is not None or draft.usage_at == draft.payloads
-        if not draft.ended and (self.framer.cut or (self._frames and not has_end_mark)):
+        if not draft.ended and (self.framer.cut or (self._has_frames and not has_end_mark)):
             raise TruncatedStream(
                 "The response ended before the answer did. "
                 "If this repeats, look for a gateway or proxy that cuts long responses."

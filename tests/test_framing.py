@@ -98,6 +98,15 @@ def test_events_do_not_depend_on_the_split(protocol, steps, data):
         assert [call.arguments for call in outcome.tool_calls] == arguments
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("form", ["data: {0}{1}{1}data: {0}{1}", "data:{0}{1}{0}", "[{0},{1}{0}]"])
+@pytest.mark.parametrize("size", [1, 1000, 4099])
+def test_long_lines_read_as_short_ones_do(form, end, size):
+    frame = {"a": "x" * 9000}
+    body = form.format(json.dumps(frame), end).encode()
+    assert frames_of(body[at : at + size] for at in range(0, len(body), size)) == [frame, frame]
+
+
 def test_weak_sse_is_read_without_delay_or_a_second_request(serve):
     provider = serve([sse(chunk("Hi")).rstrip() + b"\n", Stall()])
     with provider.client().stream("Hi") as stream:
