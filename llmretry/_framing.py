@@ -10,7 +10,7 @@ cannot span lines, so the end of a frame is found by counting the braces of each
 import json
 import re
 from codecs import BOM_UTF8
-from typing import Any, cast
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -54,7 +54,8 @@ class Framer:
         self.stray = b""
         self.size = 0
         self._fresh = True  # no frame has begun
-        self._tail = bytearray()  # the unfinished last line
+        self._tail: list[bytes] = []  # the unfinished last line
+        self._tail_size = 0
         self._after_cr = False
         self._open = bytearray()  # the unfinished frame
         self._open_is_bare = False
@@ -69,7 +70,7 @@ class Framer:
             if self.size > MAX_RESPONSE:
                 raise _too_large("The response", MAX_RESPONSE)
             if self._tail or self._after_cr or self._fresh or data[-1] != 10:
-                lines = self._whole_lines(data)
+                lines = self._whole_lines(data, frames)
             else:
                 lines = data.splitlines()
             usual = not (self._open or self._is_error or self._fresh)
@@ -97,36 +98,45 @@ class Framer:
         frames: list[Json] = []
         try:
             if self._tail:
-                self._line(bytes(self._tail), frames)
+                self._line(b"".join(self._tail), frames)
         except ProtocolError:
             self.cut = True
         self.cut |= bool(self._open)
         return frames
 
-    def _whole_lines(self, data: bytes) -> list[bytes]:
+    def _whole_lines(self, data: bytes, frames: list[Json]) -> list[bytes]:
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
-        tail, is_long = self._tail, len(self._tail) > _SHORT
-        if is_long:
-            rest = _rest_of_line(data)
-            tail += rest
-            if len(tail) + len(self._open) > MAX_EVENT:
-                raise _too_large("One event", MAX_EVENT)
-            if len(rest) == len(data):
-                return []
-            data = data[len(rest) :]
-        elif tail:
-            data = bytes(tail) + data
-        self._tail = bytearray()
-        if self._fresh and not is_long and _is_document(data):
+        if self._tail_size > _SHORT:
+            data = self._go_on_with_long_line(data, frames)
+        elif self._tail:
+            data, self._tail_size = self._tail.pop() + data, 0
+        if self._fresh and _is_document(data):
             return [data]
         lines = data.splitlines()
         if lines and data[-1] not in b"\r\n" and not _DONE_LINE.fullmatch(lines[-1]):
-            self._tail += lines.pop()
-        if is_long:
-            lines[0] = cast("bytes", tail)  # which reads alike, and is not worth a copy
+            self._tail, self._tail_size = [lines[-1]], len(lines.pop())
         return lines
+
+    def _go_on_with_long_line(self, data: bytes, frames: list[Json]) -> bytes:
+        """Returns what follows the line in `data`. The line is copied once, when it has ended."""
+        pieces = self._tail
+        pieces.append(data.partition(b"\n")[0].partition(b"\r")[0])
+        self._tail_size += len(pieces[-1])
+        if self._tail_size + len(self._open) > MAX_EVENT:
+            raise _too_large("One event", MAX_EVENT)
+        if rest := data[len(pieces[-1]) :]:
+            self._tail, self._tail_size = [], 0
+            is_data = pieces[0].startswith(b"data: {") and not self._open
+            pieces[0] = pieces[0][6:] if is_data else pieces[0]
+            line = b"".join(pieces)
+            pieces.clear()
+            if is_data:
+                self._data(line, frames, bare=False)
+            else:
+                self._line(line, frames)
+        return rest[2:] if rest.startswith(b"\r\n") else rest[1:]
 
     def _line(self, line: bytes, frames: list[Json]) -> None:
         line = line.removeprefix(BOM_UTF8).strip()
@@ -165,7 +175,7 @@ class Framer:
         elif self._is_error and data:
             self._emit({"message": data.decode(errors="replace")}, frames)
         elif bare and not self.stray:
-            self.stray = bytes(data[:200])
+            self.stray = data[:200]
 
     def _scan(self, line: bytes, frames: list[Json]) -> None:
         """Add a line to the open frame, and give out each frame that it closes."""
@@ -207,10 +217,6 @@ class Framer:
     def _emit(self, frame: Json, frames: list[Json]) -> None:
         frames.append({"error": frame} if self._is_error and not frame.get("error") else frame)
         self._is_error = False
-
-
-def _rest_of_line(data: bytes) -> bytes:
-    return data.partition(b"\n")[0].partition(b"\r")[0]
 
 
 def _is_document(data: bytes) -> bool:

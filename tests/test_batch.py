@@ -187,13 +187,30 @@ def test_the_output_may_not_be_the_input(job):
         job.run()
 
 
-def test_files_as_people_save_them(job):
+@pytest.mark.parametrize("end", [b"\r\n\r\n", b"\r"])
+def test_files_as_people_save_them(job, end):
     job.source.write_bytes(
         b'\xef\xbb\xbf\r\n{"id": 1, "prompt": "a"}\r\n \r\n{"prompt": "b\xe2\x80\xa8c"}'
     )
     assert job.run() == ["a", "b\u2028c"]
-    job.output.write_bytes(b"\xef\xbb\xbf" + job.output.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    job.output.write_bytes(b"\xef\xbb\xbf" + job.output.read_bytes().replace(b"\n", end))
     assert job.run() == []
+
+
+def test_answers_that_have_run_together_are_not_taken_for_a_torn_line(job):
+    job.write("a", "b")
+    job.run()
+    job.output.write_bytes(joined := job.output.read_bytes().replace(b"\n", b" "))
+    with pytest.raises(llmretry.ConfigError, match="untouched"):
+        job.run()
+    assert job.output.read_bytes() == joined
+
+
+def test_an_empty_input_sets_nothing_aside(job):
+    job.write({"prompt": "a"})
+    job.run()
+    job.write()
+    assert (job.run(), len(job.answers())) == ([], 1)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ class Job(NamedTuple):
 class _Place(NamedTuple):
     number: int
     offset: int
+    size: int
     #: Shows whether the line is still what was checked.
     checksum: int
 
@@ -62,7 +63,7 @@ class Inputs:
                     f"{path}, line {number} has the duplicate id {job.id!r}, "
                     f"first used on line {self._places[key].number}. Give each line its own."
                 )
-            self._places[key] = _Place(number, offset, hash(data))
+            self._places[key] = _Place(number, offset, len(data), hash(data))
 
     def __len__(self) -> int:
         return len(self._places)
@@ -76,8 +77,8 @@ class Inputs:
     def job(self, key: str) -> Job:
         place = self._places[key]
         self._file.seek(place.offset)
-        data = self._file.readline()
-        if hash(data) != place.checksum and hash(data.rstrip(b"\r\n")) != place.checksum:
+        data = self._file.read(place.size)
+        if hash(data) != place.checksum:
             raise ConfigError(f"{self._path} changed during the run. Run again to go on.")
         job = _job(decode(data))
         return job._replace(id=key) if job.id == "" else job

@@ -8,6 +8,9 @@ from typing import BinaryIO, NamedTuple
 from .._reply import Json
 
 
+LINE_ENDS = (b"\n", b"\r")
+
+
 class Line(NamedTuple):
     number: int
     offset: int
@@ -16,12 +19,23 @@ class Line(NamedTuple):
 
 def lines_of(file: BinaryIO) -> Iterator[Line]:
     """Each line that is not blank, from the start of `file`."""
-    file.seek(0)
-    offset = 0
-    for number, data in enumerate(file, 1):
-        if data.removeprefix(BOM_UTF8).strip():
-            yield Line(number, offset, data)
-        offset += len(data)
+    # Read as Latin-1 only to split at every kind of line end. Each byte stays as it is.
+    with open(file.fileno(), encoding="latin-1", newline="", closefd=False) as text:
+        offset = text.seek(0)
+        for number, line in enumerate(text, 1):
+            data = line.encode("latin-1")
+            if data.removeprefix(BOM_UTF8).strip():
+                yield Line(number, offset, data)
+            offset += len(data)
+
+
+def is_unfinished(data: bytes) -> bool:
+    """Whether a line stops inside its first object, as a write that was cut short leaves it."""
+    try:
+        json.JSONDecoder().raw_decode(data.decode("latin-1"))
+    except (ValueError, RecursionError):
+        return data.startswith((b"{", b"\0")) and not data.endswith(LINE_ENDS)
+    return False
 
 
 def decode(data: bytes) -> Json:

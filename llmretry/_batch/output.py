@@ -16,7 +16,7 @@ from .. import _clock
 from .._errors import ConfigError, LLMError
 from .._reply import Json, Reply
 from .inputs import Job
-from .lines import Line, decode, encode, lines_of
+from .lines import LINE_ENDS, Line, decode, encode, is_unfinished, lines_of
 
 #: Users keep these files. A change to a line's fields needs a new version and a migration.
 FORMAT_VERSION = 1
@@ -74,8 +74,7 @@ def rows_of(path: Path, needed: str) -> Iterator[tuple[Line, Json | None]]:
                 row = decode(line.data)
             except ValueError:
                 start = line.data[: len(_LINE_START)].rstrip(b"\0")
-                is_ours = _LINE_START.startswith(start) or (position and start.startswith(b"{"))
-                if is_ours and not line.data.endswith(b"\n"):
+                if (position or _LINE_START.startswith(start)) and is_unfinished(line.data):
                     yield line, None
                     return
                 row = {}
@@ -107,7 +106,7 @@ def review(path: Path, revise: Callable[[Json], Json | None]) -> int:
         review(beside(path, "superseded"), lambda row: row)
     if torn_at is not None:
         os.truncate(path, torn_at)
-    elif last and not last.data.endswith(b"\n"):
+    elif last and not last.data.endswith(LINE_ENDS):
         with Appender(path) as appender:
             appender.add(b"\n")
     if changes:

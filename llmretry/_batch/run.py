@@ -90,7 +90,7 @@ def run_batch(
 
 def _opened(source: Path, target: Path) -> BinaryIO:
     try:
-        file = source.open("rb")
+        file = source.open("rb", buffering=0)
     except OSError as error:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
     with ExitStack() as on_refusal:
@@ -154,7 +154,8 @@ class _Batch:
         key = str(row["id"])
         if key not in self._inputs:
             # A line without an id that has gone may only have been edited. Others are harmless.
-            return None if key.startswith(AUTOMATIC) else row
+            # An empty input is more likely a failed export than the end of every line.
+            return None if key.startswith(AUTOMATIC) and len(self._inputs) else row
         job = self._inputs.job(key)
         if key in self._done or row["fingerprint"] != self._fingerprint(job):
             return None

@@ -6,7 +6,7 @@ import os
 from .. import Policy
 from .._policy import POLICY_FIELDS, longest_backoff
 from .._text import printable
-from ._terminal import OK
+from ._terminal import OK, Answer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
         **{name: _limit(name, getattr(policy, name)) for name in POLICY_FIELDS},
         "longest wait": _longest_wait(policy),
     }
-    for name, value in rows.items():
-        if value is not None:
-            print(printable(f"{name + ':':<18}{value}"))
+    lines = (f"{name + ':':<18}{value}\n" for name, value in rows.items() if value)
+    Answer().write(printable("".join(lines)))
     return OK
 
 
