@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from ._endpoint import Endpoint, resolve
 from ._errors import ConfigError, LLMError
-from ._events import Event
+from ._events import Done
 from ._fanout import DEFAULT_CONCURRENCY, Fanout, in_order
 from ._keys import ApiKey, checked_headers
 from ._messages import Prompt
 from ._policy import POLICY_FIELDS, Policy, PolicyOptions, check_names
-from ._progress import with_status_line
+from ._progress import StatusLine
 from ._providers import ProtocolName
 from ._reply import Reply
 from ._request import Request, RequestOptions, Tools
@@ -139,8 +139,10 @@ class Client:
         :param options: ``system``, ``tools``, ``tool_choice``, ``output``, ``max_tokens``,
             ``temperature``, ``reasoning``, ``extra_body`` and ``cancel``.
         """
-        call, events = self._call(prompt, options, streamed=False, restart=True)
-        deque(events, maxlen=0)
+        # Payload is handed over piece by piece only if the status line needs to see it.
+        call = self._call(prompt, options, deliver=self._progress, restart=True)
+        events = call.events()
+        deque(StatusLine(Done).following(events) if self._progress else events, maxlen=0)
         return call.result()
 
     @overload
@@ -179,7 +181,8 @@ class Client:
         :param restart: Resend even after output has begun, and yield :class:`Restarted` first.
             It is for callers that can take back what they have shown.
         """
-        return Stream(*self._call(prompt, options, streamed=True, restart=restart), restart)
+        call = self._call(prompt, options, deliver=True, restart=restart)
+        return Stream(call, restart=restart, progress=self._progress)
 
     def map(
         self,
@@ -220,19 +223,16 @@ class Client:
         return f"<Client {endpoint.model!r}, {endpoint.protocol_name} at {endpoint.base.netloc}>"
 
     def _call(
-        self, prompt: Prompt, options: Mapping[str, Any], *, streamed: bool, restart: bool
-    ) -> tuple[Call, Generator[Event, None, None]]:
-        call = Call(
+        self, prompt: Prompt, options: Mapping[str, Any], *, deliver: bool, restart: bool
+    ) -> Call:
+        return Call(
             self._routes,
             Request(prompt, options),
             self._on_event,
-            deliver=streamed or self._progress,
+            deliver=deliver,
             restart=restart,
             retry_log_level=logging.INFO if self._progress else logging.WARNING,
         )
-        if self._progress:
-            return call, with_status_line(call.events(), caller_prints=streamed)
-        return call, call.events()
 
     def _open(self, endpoint: Endpoint) -> None:
         self._routes: tuple[Route, ...] = (Route(endpoint, Link.to(endpoint), True, {}, Policy()),)

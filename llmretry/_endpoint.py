@@ -21,6 +21,7 @@ from ._request import Request
 from ._version import VERSION
 
 _HEADERS = {
+    "accept": "application/json",  # as the official SDKs send, for streams too
     "content-type": "application/json",
     "accept-encoding": "identity",  # a compressing proxy holds events back
     "user-agent": f"llmretry/{VERSION}",

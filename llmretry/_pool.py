@@ -3,6 +3,8 @@
 import queue
 import socket
 from functools import cache
+from http import HTTPStatus
+from http.client import HTTPResponse
 from typing import TYPE_CHECKING, Any
 
 from urllib3 import HTTPConnectionPool
@@ -26,7 +28,16 @@ else:
     _AnyConnection = _AnyPool = object
 
 
+class _Response(HTTPResponse):
+    def _read_status(self) -> tuple[str, int, str]:
+        # http.client skips only a 100. It takes a 102 or a 103 for the answer, and leaves the real
+        # one on the connection for the next call to read.
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, HTTPStatus.CONTINUE if status < 200 else status, reason
+
+
 class _Connection(_AnyConnection):
+    response_class = _Response
     idle_since = 0.0
     #: The socket of the current request. `sock` is cleared early if the server will close it.
     wire: Any = None

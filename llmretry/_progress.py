@@ -3,10 +3,13 @@
 import shutil
 import sys
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cache
+from types import UnionType
 from typing import Any
 
-from ._events import Done, Event, Payload, Retrying, Waiting
+from . import _clock
+from ._events import Event, Payload, ReasoningDelta, Retrying, Waiting
 
 _WAITING_FOR = {
     "thinking": "model is thinking",
@@ -49,69 +52,74 @@ def _short(seconds: float) -> str:
 class StatusLine:
     """One line that is redrawn in place or, where that cannot be done, plain lines now and then."""
 
-    def __init__(self) -> None:
-        self.live = is_live()
+    def __init__(self, output: UnionType | type) -> None:
+        #: The kinds of event that the caller may be printing.
+        self.output = output
+        self._live = is_live()
         self._bar: Any = None
         self._retry: Retrying | None = None
         self._waits = 0
+        self._is_covered = False  # the caller's output is on the line, and must not be drawn over
+        self._flow_began: float | None = None
+        self._flow_seconds = 0
 
-    def show(self, event: Waiting | Retrying) -> None:
-        if isinstance(event, Retrying):
-            self._retry, self._waits = event, 0
-        elif event.phase == "rate_limit" and event.elapsed < 1:
-            return
-        else:
+    def following(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+        """Pass `events` on, and show what the caller would not otherwise see of them."""
+        try:
+            for event in events:
+                if isinstance(event, self.output):
+                    self._clear()
+                    self._is_covered = self._live
+                elif isinstance(event, Retrying):
+                    self._show_retry(event)
+                elif isinstance(event, Waiting):
+                    self._show_wait(event)
+                elif isinstance(event, Payload):
+                    self._show_flow(event)
+                yield event
+        finally:
+            events.close()
+            self._clear()
+
+    def _show_retry(self, retry: Retrying) -> None:
+        self._retry, self._waits, self._flow_began = retry, 0, None
+        if self._is_covered:
+            print(file=sys.stderr, flush=True)
+            self._is_covered = False
+        self._show(describe(retry), in_plain=True)
+
+    def _show_wait(self, wait: Waiting) -> None:
+        retry = self._retry
+        if retry and wait.phase == "backoff":
+            self._show(describe(replace(retry, delay=retry.delay - wait.elapsed)))
+        elif wait.phase != "rate_limit" or wait.elapsed >= 1:
+            count = f" (retry {retry.attempt}/{retry.max_retries})" if retry else ""
+            self._show(describe(wait) + count, in_plain=self._waits % _PLAIN_INTERVAL == 0)
             self._waits += 1
-        if self.live:
-            self._draw(self._in_context(event))
-        elif isinstance(event, Retrying) or (
-            event.phase != "backoff" and self._waits % _PLAIN_INTERVAL == 1
-        ):
-            print(describe(event), file=sys.stderr, flush=True)
-        if isinstance(event, Waiting) and event.phase == "backoff":
-            self._waits = 0
 
-    def clear(self) -> None:
+    def _show_flow(self, payload: Payload) -> None:
+        now = _clock.now()
+        if self._flow_began is None:
+            self._flow_began, self._flow_seconds = now, 0
+            self._clear()
+        elif (seconds := int(now - self._flow_began)) > self._flow_seconds:
+            self._flow_seconds = seconds
+            doing = "thinking" if isinstance(payload, ReasoningDelta) else "answering"
+            self._show(f"model is {doing} {seconds}s")
+
+    def _show(self, text: str, *, in_plain: bool = False) -> None:
+        if not self._live:
+            if in_plain:
+                print(text, file=sys.stderr, flush=True)
+        elif self._bar is not None:
+            self._bar.set_description_str(text)
+        elif not self._is_covered:
+            self._bar = _new_bar(desc=text, bar_format="{desc}", leave=False, file=sys.stderr)
+
+    def _clear(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-    def _in_context(self, event: Waiting | Retrying) -> str:
-        retry = self._retry
-        if retry is None or isinstance(event, Retrying):
-            return describe(event)
-        if event.phase == "backoff":  # count down
-            left = retry.delay - event.elapsed
-            return describe(Retrying(retry.attempt, retry.max_retries, retry.reason, left))
-        return f"{describe(event)} (retry {retry.attempt}/{retry.max_retries})"
-
-    def _draw(self, text: str) -> None:
-        if self._bar is None:
-            self._bar = _new_bar(desc=text, bar_format="{desc}", leave=False, file=sys.stderr)
-        else:
-            self._bar.set_description_str(text)
-
-
-def with_status_line(
-    events: Generator[Event, None, None], *, caller_prints: bool
-) -> Generator[Event, None, None]:
-    """Pass `events` on, showing the waits and retries among them."""
-    line, muted = StatusLine(), False
-    try:
-        for event in events:
-            if isinstance(event, Payload | Done):
-                line.clear()
-                # Redrawing would now overwrite the start of the line that the caller is printing.
-                muted = muted or (caller_prints and event.type == "text_delta" and line.live)
-            elif isinstance(event, Retrying) and muted:
-                print("\n" + describe(event), file=sys.stderr, flush=True)
-                muted = False
-            elif isinstance(event, Waiting | Retrying) and not muted:
-                line.show(event)
-            yield event
-    finally:
-        events.close()
-        line.clear()
 
 
 class RunBar:

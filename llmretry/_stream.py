@@ -1,11 +1,12 @@
 """A call that is read as it arrives."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Generic, Self
 
 from ._errors import ConfigError, LLMError
-from ._events import Event, TextDelta
+from ._events import Done, Event, Payload, TextDelta
+from ._progress import StatusLine
 from ._reply import Parsed, Reply
 from ._runner import Call
 
@@ -17,10 +18,12 @@ class Stream(Generic[Parsed]):
     them. Leaving the ``with`` block, or dropping the stream, hangs up.
     """
 
-    def __init__(self, call: Call, events: Generator[Event, None, None], restart: bool) -> None:
+    def __init__(self, call: Call, *, restart: bool, progress: bool) -> None:
         self._call = call
         self._restart = restart
-        self._source = events
+        self._status = StatusLine(Payload | Done) if progress else None
+        events = call.events()
+        events = self._source = self._status.following(events) if self._status else events
         try:
             first = [next(events)]  # this sends the request
         except LLMError:
@@ -40,6 +43,8 @@ class Stream(Generic[Parsed]):
                 "text() cannot take back what it has yielded. With restart=True, iterate the "
                 "events and start again at each Restarted."
             )
+        if self._status:
+            self._status.output = TextDelta | Done
         return (event.text for event in self._events if type(event) is TextDelta)
 
     def result(self) -> Reply[Parsed]:

@@ -20,7 +20,6 @@ from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies
 from urllib3.exceptions import DecodeError, LocationValueError
-from urllib3.util import create_urllib3_context
 from urllib3.util.ssl_match_hostname import CertificateError
 
 from ._chunks import Unchunker
@@ -110,7 +109,8 @@ class Transport(HTTPAdapter):
 
     def _tls(self) -> ssl.SSLContext:
         try:
-            return _tls_context(self._bundle, os.stat(self._bundle).st_mtime_ns)
+            # The class is part of the key, as gevent may replace it after a preloaded app's call.
+            return _tls_context(self._bundle, os.stat(self._bundle).st_mtime_ns, ssl.SSLContext)
         except OSError as error:
             raise ConfigError(
                 f"Cannot load the certificates in {self._bundle}: {error.strerror}. "
@@ -125,9 +125,12 @@ def _put_on_a_line(manager: Any) -> Any:
 
 
 @lru_cache(maxsize=8)
-def _tls_context(bundle: str, version: int) -> ssl.SSLContext:
-    context = create_urllib3_context()
-    context.load_verify_locations(**{"capath" if os.path.isdir(bundle) else "cafile": bundle})
+def _tls_context(bundle: str, *version: object) -> ssl.SSLContext:
+    if os.path.isdir(bundle):
+        context = ssl.create_default_context(capath=bundle)
+    else:
+        context = ssl.create_default_context(cafile=bundle)
+    context.hostname_checks_common_name = False
     return context
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from llmretry.testing import Cut, Finish, Pause, Stall, Status
+from llmretry.testing import Cut, Finish, Pause, Reasoning, Stall, Status
 
 from .support import PATIENCE
 
@@ -126,6 +126,13 @@ def test_a_terminal_shows_one_live_line_that_clears_before_the_answer(serve):
     assert shown.count("start timeout, retry 1/5") == 1
     *_, blanked, answer, _ = shown.split("\r")
     assert (blanked.strip(), answer, shown.count("\n")) == ("", "The answer", 1)
+
+
+def test_reasoning_that_is_not_printed_is_not_a_silent_screen(serve):
+    thoughts = [step for _ in range(16) for step in (Reasoning("Hm"), Pause(0.1))]
+    shown = on_a_terminal("ask", "Hi", *model(serve([*thoughts, "The ", Pause(1.2), "answer"])))
+    assert "model is thinking 1s" in shown
+    assert shown.endswith("\rThe answer\r\n")  # and the pause in it was not drawn over it
 
 
 def test_elsewhere_waits_are_plain_lines(serve):

@@ -140,6 +140,12 @@ def test_an_error_body_is_read_only_so_far(monkeypatch, body):
     assert (type(error), len(str(error)) < 2100) == (llmretry.AuthError, True)
 
 
+def test_an_interim_response_is_not_the_answer():
+    interim = b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n"
+    with answering(interim, b"HTTP/1.1 200 OK\r\n\r\n", ANSWER) as client:
+        assert client.complete("Hi").text == "Hi"
+
+
 def test_a_server_that_is_not_http():
     with answering(b"SSH-2.0-OpenSSH\r\n") as client:
         assert type(failure_of(client.complete, "Hi")) is llmretry.ProtocolError

@@ -239,7 +239,7 @@ class AnthropicDecoder(Decoder):
 
     def _implied(self, index: object, delta: Json) -> _Block:
         """The block for a delta from a gateway that opened none, or closed it early."""
-        if "partial_json" in delta or "signature" in delta:
+        if self._blocks and not delta.keys() & {"text", "thinking"}:
             return self._blocks[-1]
         self._open[index] = self._start({"type": "thinking" if "thinking" in delta else "text"})
         return self._open[index]
@@ -252,10 +252,12 @@ class AnthropicDecoder(Decoder):
                 block.pieces.append("" + (delta["partial_json"] or ""))
         elif "thinking" in delta:
             block.pieces.append(self.draft.reasoning(delta["thinking"]))
-        elif "signature" in delta:
-            block.fields["signature"] = (block.fields.get("signature") or "") + delta["signature"]
         elif "citation" in delta:
             block.fields["citations"] = [*(block.fields.get("citations") or ()), delta["citation"]]
+        else:  # a signature, or a field of a kind of block that we only carry
+            for name in delta.keys() - {"type"}:
+                if isinstance(delta[name], str):
+                    block.fields[name] = (block.fields.get(name) or "") + delta[name]
 
     def _stop(self, block: _Block) -> None:
         if block.call and not block.call.pieces:

@@ -222,6 +222,9 @@ class ResponsesDecoder(Decoder):
         draft.provider_tool_began |= any(
             item.get("type") not in ("message", "reasoning", "function_call") for item in items
         )
+        for item in items:
+            if item.get("type") in ("custom_tool_call", "image_generation_call"):
+                draft.unsupported = f"an item of type {item['type']}"
         if status in ("failed", "cancelled") or response.get("error"):
             raise from_report({"error": response.get("error") or f"the response was {status}"})
         if len(items) > len(self._items):

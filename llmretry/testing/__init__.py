@@ -1,11 +1,4 @@
-"""A scripted provider on a loopback port, for testing code against the real client. ::
-
-def test_a_stall_keeps_the_text():
-    with ScriptedProvider(["Two ", "tokens", Stall()]) as provider:
-        with pytest.raises(llmretry.IdleTimeout) as caught:
-            list(provider.client(idle_timeout=0.1).stream("Hi"))
-    assert caught.value.partial.text == "Two tokens"
-"""
+"""A scripted provider on a loopback port, for testing code against the real client."""
 
 from ._provider import ReceivedRequest, ScriptedProvider
 from ._steps import (
