@@ -12,7 +12,7 @@ from .results import FOLDER, duration, load
 _NAMES = dict(zip(PROTOCOLS, ("Chat", "Responses", "Anthropic", "Gemini"), strict=True))
 _COLOURS = dict(zip(PROTOCOLS, ("#0072b2", "#56b4e9", "#d55e00", "#009e73"), strict=True))
 _MISSES = {
-    "raised": "Raised needlessly",
+    "raised": "Raised where an answer was possible",
     "resent": "Resent wrongly",
     "hung": "Hung",
     "wrong": "Silently wrong",
@@ -24,17 +24,18 @@ def speed_table(results):
     for title, rows in _grouped(results["rows"], "title"):
         chat = rows[0]
         costs = (f"{duration(chat[side])} a {chat['unit']}" for side in ("llmretry", "sdk"))
-        yield title, *costs, *(f"{row['ratio']:.1f}" for row in rows), f"{chat['target']:g}"
+        yield title, *costs, *(_ratio(row) for row in rows), f"{chat['target']:g}"
 
 
 def wide_table(results):
-    yield "Work", "Size", "CPU, Chat", "Peak MB, Chat (SDK)", *_NAMES.values()
+    yield "Work", "Size", "CPU, Chat", "Growth", "Peak MB, Chat (SDK)", *_NAMES.values()
     for title, job in _grouped(results["jobs"], "title"):
         for size, rows in _grouped(sorted(job, key=itemgetter("size")), "size"):
             ours, sdk = rows[0]["llmretry"], rows[0]["sdk"]
-            ratios = {row["protocol"]: f"{row['ratio']:.2f}" for row in rows}
+            ratios = {row["protocol"]: _ratio(row) for row in rows}
             yield (
                 *(title, f"{size:,} {rows[0]['unit']}", duration(ours["cpu"])),
+                f"x{ours['growth']:.1f}" if ours["growth"] else "",
                 f"{ours['peak_mb']:.0f} ({sdk['peak_mb']:.0f})",
                 *(ratios.get(protocol, "n/a") for protocol in PROTOCOLS),
             )
@@ -81,8 +82,9 @@ def speed_chart(results):
         for row, offset in zip(rows, (-0.3, -0.1, 0.1, 0.3), strict=True):
             protocol, ratio = row["protocol"], row["ratio"]
             style = {"color": _COLOURS[protocol], "label": None if place else _NAMES[protocol]}
-            bar = axes.barh(place + offset, ratio - 1, 0.18, left=1, **style)
-            axes.bar_label(bar, [f"{ratio:.1f}"], padding=3, fontsize=8)
+            axes.barh(place + offset, ratio - 1, 0.18, left=1, **style)
+            clear_of_target = max(ratio, row["target"]) * 1.03
+            axes.text(clear_of_target, place + offset, _ratio(row), va="center", fontsize=8)
     targets = [rows[0]["target"] for _, rows in workloads]
     places = range(len(workloads))
     tops, bottoms = ([place + edge for place in places] for edge in (-0.45, 0.45))
@@ -103,6 +105,11 @@ def speed_chart(results):
 
 def _grouped(rows, field):
     return [(value, list(group)) for value, group in groupby(rows, itemgetter(field))]
+
+
+def _ratio(row):
+    """With every figure that was saved, so that a near miss is not rounded up to its target."""
+    return f"{row['ratio']:#.3g}".rstrip(".")
 
 
 def _spread(figures):
