@@ -1,0 +1,1 @@
+"""Tests inside the programs that host llmretry. Each skips where its host is not installed."""
