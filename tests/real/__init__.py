@@ -1,0 +1,1 @@
+"""Tests against llama.cpp and a small real model. `install.sh` says how to run them."""
