@@ -4,11 +4,11 @@ Three threads meet here. The **worker** sends the request and reads the response
 calls `expire` when a deadline passes. The **caller** reads the inbox, and may `abandon`.
 
 The first to reach a verdict settles it, under the lock that also guards the draft. So a verdict
-is final, a late payload changes nothing, and every event in the inbox comes before `OVER`. The
-verdict is recorded before the socket is shut down, because a shutdown can read as a clean end.
+is final, a late payload changes nothing, and every event in the inbox comes before `OVER`. A
+shutdown can read as a clean end, so its cause is recorded first: a deadline as the verdict, and a
+cancel on the call, where it outranks any verdict.
 """
 
-import queue
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -29,7 +29,7 @@ from ._reply import Json, Reply
 from ._request import Request
 from ._route import Route
 from ._text import one_line
-from ._threads import workers
+from ._threads import Mailbox, workers
 from ._transport import Response
 
 _ERROR_BODY_SIZE = 1 << 20
@@ -49,7 +49,7 @@ class Attempt:
         route: Route,
         request: Request,
         body: bytes,
-        inbox: "queue.SimpleQueue[Message]",
+        inbox: Mailbox[Message],
         total_due: float,
         *,
         deliver: bool,
@@ -84,12 +84,13 @@ class Attempt:
         workers.get().run(self._work)
 
     def abandon(self) -> None:
-        """Hang up without a verdict. It waits for nothing, so a finalizer can call it."""
+        """Hang up without a verdict. Safe in a signal handler or a finalizer."""
         if self.ended is None:
             self.line.shut()
             self._monitor.forget(self)
 
-    def cancel(self) -> None:
+    def freeze(self) -> None:
+        """Give a cancelled attempt a verdict, if it has none, so that its draft can be read."""
         with self._lock:
             self._settle(Cancelled())
         self.line.shut()

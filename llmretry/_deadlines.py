@@ -36,7 +36,7 @@ class Deadlines:
         self._streaming = streaming
         self._total_due = total_due
         self._payloads = self._works = 0
-        self._was_working = False
+        self._was_working = self._is_closing = False
         self._work_began: float | None = None
         #: When the first and the latest payload came.
         self.first_payload: float | None = None
@@ -61,11 +61,12 @@ class Deadlines:
         if draft.ended:
             self.wind_down(now, DRAINING_TIME)
         elif not self._streaming:
-            self.satisfied = draft.closing
+            self.satisfied = draft.complete
         elif draft.closing:
-            if progressed or not self.satisfied:
+            if progressed or not self._is_closing:
                 self._enter("idle", CLOSING_TIME, now)
-                self.satisfied = True
+                self._is_closing = True
+            self.satisfied = draft.complete or self.due < self._total_due
         elif draft.working or self._was_working or draft.works != self._works:
             self._works, self._was_working = draft.works, draft.working
             self._keep_working(now)
@@ -118,7 +119,7 @@ class Deadlines:
     def _enter(self, phase: Phase, limit: float | None, since: float) -> None:
         self.window = phase, limit, since
         self.due = self._total_due if limit is None else min(since + limit, self._total_due)
-        self.satisfied = False
+        self.satisfied = self._is_closing = False
 
 
 def total_timeout(policy: Policy) -> TotalTimeout:

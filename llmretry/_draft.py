@@ -136,6 +136,11 @@ class Draft:
             return not self.working
         return self.usage_came_late and self.usage_at == self.payloads
 
+    @property
+    def complete(self) -> bool:
+        """Whether it is so sure that a break here would do no harm: nothing followed the mark."""
+        return self.ended or (self.closing and self.finished_at in (None, self.payloads))
+
     def _add(self, event: Payload) -> None:
         self.payloads += 1
         if self.events is not None:

@@ -4,14 +4,14 @@ The input is read, and events and results are delivered, on the caller's thread 
 """
 
 import logging
-import queue
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from . import _clock
 from ._cancel import CancelToken
-from ._errors import AuthError, Cancelled, ConfigError, LLMError, QuotaExceeded
+from ._errors import AuthError, Cancelled, ConfigError, LLMError, QuotaExceeded, RateLimited
 from ._events import LifecycleEvent
 from ._messages import Prompt
 from ._progress import RunBar
@@ -19,21 +19,19 @@ from ._reply import Reply
 from ._request import Request
 from ._route import Route
 from ._runner import TICK, Call, OnEvent
-from ._threads import workers
+from ._schedule import is_too_long
+from ._threads import Mailbox, this_process, workers
 
 Tag = TypeVar("Tag")
-Result = Reply | LLMError
+#: How a call ended. An exception that is not ours comes from the user's own validator.
+Result = Reply | BaseException
 
 DEFAULT_CONCURRENCY = 8
 # How many finished results, for each thread, may wait in order behind a slow one.
 _LOOKAHEAD = 16
-
-
-def _stops_the_run(result: LLMError) -> bool:
-    """Whether every other call would fail in the same way."""
-    if isinstance(result, ConfigError):
-        return result.attempt > 0  # not the prompt's fault, but the key's or the host's
-    return isinstance(result, AuthError | QuotaExceeded)
+# How many doubtful refusals in a row stop a run, unless more calls than that run at once.
+_STREAK = 4
+_SHUT_OUT = {AuthError.reason, QuotaExceeded.reason, RateLimited.reason}
 
 
 class Fanout(Generic[Tag]):
@@ -51,109 +49,132 @@ class Fanout(Generic[Tag]):
         self._options = {**options, "cancel": self._token}
         self._routes = routes
         self._on_event = on_event
-        self._inbox: queue.SimpleQueue[tuple[Tag, Result | BaseException] | LifecycleEvent]
-        self._inbox = queue.SimpleQueue()
+        self._inbox: Mailbox[tuple[Tag, Result] | LifecycleEvent] = Mailbox()
+        self._bar: RunBar | None = None
+        self._streak = 0
         self.concurrency = concurrency
         self.running = 0
         #: The error that stopped the run, if one did.
         self.fatal: LLMError | None = None
-        self.bar: RunBar | None = None
-        self.retry_log_level = logging.WARNING
 
     def __enter__(self) -> "Fanout[Tag]":
+        self._process = this_process()
         if self._outer:
             self._outer._subscribe(self._token.cancel)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.cancel()
+        self._token.cancel()
         if self._outer:
             self._outer._unsubscribe(self._token.cancel)
-        if self.bar:
-            self.bar.close()
+        if self._bar:
+            self._bar.close()
 
     @property
     def cancelled(self) -> bool:
         return self._token.cancelled
 
     def show_progress(self, total: int | None) -> None:
-        self.bar, self.retry_log_level = RunBar(total), logging.INFO
+        self._bar = RunBar(total)
 
-    def cancel(self) -> None:
-        self._token.cancel()
+    def has_room(self) -> bool:
+        return self.running < self.concurrency
+
+    def has_news(self) -> bool:
+        return bool(self._inbox.items)
 
     def start(self, tag: Tag, prompt: Prompt, **options: Any) -> None:
-        relay = self._inbox.put if self._on_event or self.bar else None
+        relay = self._inbox.put if self._on_event or self._bar else None
+        level = logging.INFO if self._bar else logging.WARNING
         try:
             # Built here, so that the caller may reuse its message list for the next prompt.
             request = Request(prompt, self._options | options)
-            call = Call(
-                self._routes, request, relay, deliver=False, retry_log_level=self.retry_log_level
-            )
+            call = Call(self._routes, request, relay, deliver=False, retry_log_level=level)
         except ConfigError as error:
             self._inbox.put((tag, error))
         else:
             workers.get().run(partial(self._complete, tag, call))
         self.running += 1
 
+    def wait(self, timeout: float = TICK) -> tuple[Tag, Result] | None:
+        """The next call to end, or None if something else or nothing happened first."""
+        if self._process != this_process():
+            raise ConfigError("This run was begun before a fork, and belongs to the parent.")
+        news = self._inbox.get(timeout)
+        if isinstance(news, tuple):
+            self.running -= 1
+            self._judge(news[1])
+            if self._bar and not isinstance(news[1], Cancelled):
+                self._bar.count(failed=not isinstance(news[1], Reply))
+            return news
+        if news and self._bar:
+            self._bar.note(news)
+        if news and self._on_event and not self.cancelled:
+            self._on_event(news)
+        return None
+
+    def stop(self) -> Iterator[tuple[Tag, Result]]:
+        """Cancel the calls in flight, and yield how each ended: some may have had their answer."""
+        self._token.cancel()
+        give_up_at = _clock.now() + TICK  # Ctrl-C may have cost us the count of one
+        while self.running > 0 and (self.has_news() or _clock.now() < give_up_at):
+            if ended := self.wait():
+                yield ended
+
     def _complete(self, tag: Tag, call: Call) -> None:
-        result: Result | BaseException
+        result: Result
         try:
             deque(call.events(), maxlen=0)
             result = call.result()
+        except LLMError as error:
+            result = error.with_traceback(None)  # whose frames would keep the whole request alive
         except BaseException as error:
             result = error
-        if isinstance(result, LLMError) and _stops_the_run(result):
-            self.fatal = self.fatal or result
-            self.cancel()
         self._inbox.put((tag, result))
 
-    def has_room(self) -> bool:
-        return self.running < self.concurrency and not self.cancelled
+    def _judge(self, result: Result) -> None:
+        if isinstance(result, Reply):
+            self._streak = 0
+        elif isinstance(result, LLMError) and not self.cancelled and self._stops_the_run(result):
+            self.fatal = result
+            self._token.cancel()
 
-    def has_news(self) -> bool:
-        return not self._inbox.empty()
-
-    def wait(self, timeout: float = TICK) -> tuple[Tag, Result] | None:
-        """The next call to end, or None if something else or nothing happened first."""
-        try:
-            news = self._inbox.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if not isinstance(news, tuple):
-            if self.bar:
-                self.bar.note(news)
-            if self._on_event:
-                self._on_event(news)
-            return None
-        self.running -= 1
-        tag, result = news
-        if not isinstance(result, Reply | LLMError):
-            raise result
-        if self.bar and not isinstance(result, Cancelled):
-            self.bar.count(failed=isinstance(result, LLMError))
-        return tag, result
+    def _stops_the_run(self, error: LLMError) -> bool:
+        """Whether every other call would fail as this one did."""
+        if isinstance(error, ConfigError):
+            return error.attempt > 0  # not the prompt's fault, but the key function's
+        last_outcomes = {record.model: record.outcome for record in error.attempts}
+        if not _SHUT_OUT.issuperset(last_outcomes.values()):
+            return False  # some model failed only for this prompt
+        # A firewall refuses single prompts with a 403, and one long hint may be a fluke.
+        if (isinstance(error, AuthError) and error.status == 403) or (
+            isinstance(error, RateLimited)
+            and is_too_long(error.retry_after, self._routes[0].policy)
+        ):
+            self._streak += 1
+            return self._streak >= max(self.concurrency, _STREAK)
+        is_limited = RateLimited.reason in last_outcomes.values()
+        return isinstance(error, AuthError | QuotaExceeded) and not is_limited
 
 
 def in_order(
     fanout: Fanout[int], prompts: Iterable[Prompt], *, progress: bool
-) -> Generator[Result, None, None]:
+) -> Generator[Reply | LLMError, None, None]:
     """Run `prompts`, and yield their results in the same order."""
     source: Iterator[Prompt] | None = iter(prompts)
     source_error: Exception | None = None
     finished: dict[int, Result] = {}
     started = yielded = 0
+    window = fanout.concurrency * _LOOKAHEAD
     with fanout:
         if progress:
             fanout.show_progress(len(prompts) if isinstance(prompts, Sized) else None)
-        while source is not None or yielded < started:
-            is_ready = yielded in finished
-            # Run far ahead of a slow call, but not of a slow reader, who may be about to leave.
-            window = fanout.concurrency * (2 if is_ready else _LOOKAHEAD)
-            if fanout.cancelled and not (fanout.fatal and isinstance(finished.get(yielded), Reply)):
-                if not (fanout.fatal and fanout.has_news()):
-                    raise fanout.fatal or Cancelled("The run was cancelled.")
-            elif source is not None and fanout.has_room() and started - yielded < window:
+        while (source is not None or yielded < started) and not fanout.cancelled:
+            can_start = fanout.has_room() and started - yielded < window and not fanout.has_news()
+            if yielded in finished:
+                yield _ours(finished.pop(yielded))
+                yielded += 1
+            elif source is not None and can_start:
                 try:
                     prompt = next(source)
                 except StopIteration:
@@ -163,12 +184,21 @@ def in_order(
                 else:
                     fanout.start(started, prompt)
                     started += 1
-                continue
-            elif is_ready and not fanout.has_news():
-                yielded += 1
-                yield finished.pop(yielded - 1)
-                continue
-            if ended := fanout.wait():
+            elif ended := fanout.wait():
                 finished[ended[0]] = ended[1]
+        if fanout.fatal:  # the answers that had come are paid for too
+            finished.update(fanout.stop())
+            answered = [place for place, result in finished.items() if isinstance(result, Reply)]
+            for place in range(yielded, max(answered, default=-1) + 1):
+                yield _ours(finished.get(place, Cancelled()))
+            raise fanout.fatal
+        if source is not None or yielded < started:
+            raise Cancelled("The run was cancelled.")
     if source_error:
         raise source_error
+
+
+def _ours(result: Result) -> Reply | LLMError:
+    if not isinstance(result, Reply | LLMError):
+        raise result
+    return result

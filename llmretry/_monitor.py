@@ -8,15 +8,18 @@ an order: others write a deadline and then read `_alarm`, while the monitor clea
 then reads the deadlines. One of the two always sees the other.
 """
 
-import queue
 import threading
+import time
 from math import inf
 from typing import Protocol
 
 from . import _clock
-from ._threads import LINGER, PerProcess, start_thread
+from ._threads import LINGER, Mailbox, PerProcess, start_thread
 
 _LONGEST_SLEEP = 3600.0  # the system refuses some very long ones
+# If we wake late, the whole process was held up, perhaps by a caller with the GIL. That is not the
+# server's silence, so the workers first get this long to read what has come meanwhile.
+_CATCH_UP = 0.01
 
 
 class Watched(Protocol):
@@ -30,7 +33,7 @@ class Watched(Protocol):
 class Monitor:
     def __init__(self) -> None:
         self._watched: set[Watched] = set()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._bell: Mailbox[None] = Mailbox()
         self._running = threading.Lock()
         self._alarm = inf  # when the thread will next look, if it is asleep
         self._noticed = self._leave_at = 0.0
@@ -58,10 +61,9 @@ class Monitor:
         while self._running.acquire(blocking=False):
             try:
                 while (seconds := self._look()) is not None:
-                    try:
-                        self._bell.get(timeout=seconds)
-                    except queue.Empty:
-                        pass
+                    self._bell.get(seconds)
+                    if _clock.now() - self._alarm > 2 * _CATCH_UP:
+                        time.sleep(_CATCH_UP)
             finally:
                 self._running.release()
             if not self._watched:  # or else a caller came as we were leaving, and saw the lock
@@ -70,8 +72,7 @@ class Monitor:
     def _look(self) -> float | None:
         """Expire what is due. Returns how long to sleep, or None if it is time to leave."""
         self._alarm = inf
-        while not self._bell.empty():
-            self._bell.get()
+        self._bell.items.clear()
         now, alarm = _clock.now(), inf
         for item in self._watched.copy():
             if item.due <= now:

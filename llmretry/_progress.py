@@ -68,7 +68,7 @@ class StatusLine:
         try:
             for event in events:
                 if isinstance(event, self.output):
-                    self._clear()
+                    self.clear()
                     self._is_covered = self._live
                 elif isinstance(event, Retrying):
                     self._show_retry(event)
@@ -79,7 +79,7 @@ class StatusLine:
                 yield event
         finally:
             events.close()
-            self._clear()
+            self.clear()
 
     def _show_retry(self, retry: Retrying) -> None:
         self._retry, self._waits, self._flow_began = retry, 0, None
@@ -101,7 +101,7 @@ class StatusLine:
         now = _clock.now()
         if self._flow_began is None:
             self._flow_began, self._flow_seconds = now, 0
-            self._clear()
+            self.clear()
         elif (seconds := int(now - self._flow_began)) > self._flow_seconds:
             self._flow_seconds = seconds
             doing = "thinking" if isinstance(payload, ReasoningDelta) else "answering"
@@ -111,15 +111,15 @@ class StatusLine:
         if not self._live:
             if in_plain:
                 print(text, file=sys.stderr, flush=True)
-        elif self._bar is not None:
-            self._bar.set_description_str(text)
+        elif (bar := self._bar) is not None:
+            bar.set_description_str(text)
         elif not self._is_covered:
             self._bar = _new_bar(desc=text, bar_format="{desc}", leave=False, file=sys.stderr)
 
-    def _clear(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+    def clear(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
 
 
 class RunBar:

@@ -57,7 +57,8 @@ class Reader:
     def conclude(self, fault: LLMError | None) -> Reply:
         """Return the whole reply or raise why there is none. `fault` ended the response, if any."""
         draft = self.draft
-        if fault and not self._survives(fault):
+        is_break = isinstance(fault, ConnectionFailed | TruncatedStream) and fault.transient
+        if fault and not (is_break and draft.complete):
             raise fault
         if not self._decoder.recognized and (self._has_frames or self.framer.stray):
             began = self.framer.stray.decode(errors="replace")
@@ -96,13 +97,6 @@ class Reader:
         if self.draft.finished_at is None:
             reply.finish_reason = "other"
         return reply
-
-    def _survives(self, fault: LLMError) -> bool:
-        """Whether the connection broke only after the answer was complete."""
-        draft = self.draft
-        if not isinstance(fault, ConnectionFailed | TruncatedStream) or not fault.transient:
-            return False
-        return draft.ended or (draft.closing and draft.finished_at in (None, draft.payloads))
 
     def _ended_normally(self) -> bool:
         return self.draft.finish_reason == "stop" and not self.draft.refusal

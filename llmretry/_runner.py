@@ -5,7 +5,6 @@ begun, and the caller has been given no payload that it cannot take back.
 """
 
 import logging
-import queue
 from collections.abc import Callable, Generator, Sequence
 
 from . import _clock
@@ -28,6 +27,7 @@ from ._reply import AttemptRecord, Reply, Usage
 from ._request import Request
 from ._route import Route
 from ._schedule import Lane, Schedule, hint_of, is_too_long
+from ._threads import Mailbox
 
 log = logging.getLogger("llmretry")
 
@@ -60,7 +60,7 @@ class Call:
         self._schedule = Schedule(routes, self._total_due)
         self._lane = self._schedule.primary
         self._prepare(self._lane)
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._inbox: Mailbox[Message] = Mailbox()
         self._attempt: Attempt | None = None
         self._records: list[AttemptRecord] = []
         self._delivered = False
@@ -72,7 +72,7 @@ class Call:
         """Safe in any thread, a signal handler or a finalizer."""
         self._cancelled = True
         if attempt := self._attempt:
-            attempt.line.shut()
+            attempt.abandon()
         self._inbox.put(Signal.WAKE)
 
     def events(self) -> Generator[Event, None, None]:
@@ -126,7 +126,14 @@ class Call:
                     return
                 if attempt.timed_out and isinstance(error, Timeout):
                     yield TimedOut(attempt.timed_out, error.limit or 0)
-                if not self._may_resend(attempt, error, pacer_round):
+                may_resend = (
+                    self._schedule.failed(lane, error, _clock.now())
+                    and not attempt.draft.provider_tool_began
+                    and (self._restart or not self._delivered)
+                )
+                if isinstance(error, RateLimited):
+                    self._share_refusal(attempt, error, pacer_round, may_resend=may_resend)
+                if not may_resend:
                     raise error
         except LLMError as failure:
             error = failure
@@ -184,7 +191,7 @@ class Call:
         try:
             while True:
                 self._check_cancelled()
-                if max(now, pacer.resume_at) >= self._total_due:
+                if max(now, pacer.opens_at) >= self._total_due:
                     raise error or total_timeout(self._policy)
                 turn = pacer.admit(ticket, now)
                 if isinstance(turn, Round):
@@ -217,18 +224,16 @@ class Call:
             number = len(self._records) + 1
             yield AttemptStarted(number, self._schedule.most_retries, timeout, route.endpoint.model)
             while not self._cancelled:
-                try:
-                    message = receive(True, TICK)
-                except queue.Empty:
-                    if waiting := _silence(attempt):
-                        yield waiting
-                    continue
-                if not isinstance(message, list):
+                message = receive(TICK)
+                if type(message) is list:
+                    self._delivered = True
+                    yield message
+                elif message is not None:
                     break
-                self._delivered = True
-                yield message
+                elif waiting := _silence(attempt):
+                    yield waiting
             if self._cancelled:
-                attempt.cancel()
+                attempt.freeze()
             return attempt
         finally:
             attempt.abandon()
@@ -249,19 +254,15 @@ class Call:
         reply.attempts = tuple(self._records)
         return reply
 
-    def _may_resend(self, attempt: Attempt, error: LLMError, pacer_round: Round) -> bool:
+    def _share_refusal(
+        self, attempt: Attempt, error: RateLimited, sent_in: Round, *, may_resend: bool
+    ) -> None:
         assert attempt.ended is not None
-        now, lane, hint = _clock.now(), self._lane, hint_of(error)
-        may_resend = (
-            self._schedule.failed(lane, error, now)
-            and not attempt.draft.provider_tool_began
-            and (self._restart or not self._delivered)
-        )
-        if isinstance(error, RateLimited) and not is_too_long(hint, self._policy):
-            retrying = may_resend and self._policy.max_retries >= lane.failures
+        lane, policy, hint = self._lane, self._policy, error.retry_after
+        if not is_too_long(hint, policy):  # others would wait longer than they may
+            retrying = may_resend and lane.failures <= policy.max_retries
             pacer = lane.route.link.pacer.get()
-            pacer.refused(pacer_round, attempt.ended, hint, self._policy, retrying=retrying)
-        return may_resend
+            pacer.refused(sent_in, attempt.ended, hint, policy, retrying=retrying)
 
     def _parsed(self, reply: Reply) -> Reply:
         if self._request.output and not reply.tool_calls:
@@ -302,10 +303,7 @@ class Call:
             raise Cancelled("The call was cancelled.", partial=partial)
 
     def _sleep(self, seconds: float) -> None:
-        try:
-            self._inbox.get(timeout=seconds)
-        except queue.Empty:
-            pass
+        self._inbox.get(seconds)
         self._check_cancelled()
 
 

@@ -12,6 +12,9 @@ from ._errors import AuthError, ContextOverflow, LLMError, ProviderError, QuotaE
 from ._policy import Policy, backoff
 from ._route import Route
 
+# Seconds of a shared rate limit that are a fair price for keeping the preferred model.
+_WORTH_WAITING = 0.5
+
 
 @dataclass(slots=True, eq=False)
 class Lane:
@@ -66,13 +69,14 @@ class Schedule:
             if (self._retries_left or not lane.failures)
             and max(lane.ready_at, now) < self._total_due
         ]
-        if len(lanes) > 1:  # in turn, except that one whose server asked for a pause is passed over
-            lanes.sort(key=lambda lane: max(now, lane.hinted_until, _paused_until(lane)))
+        if len(lanes) > 1:  # in turn, except that one which is being held back is passed over
+            lanes.sort(key=lambda lane: max(now, lane.hinted_until, _limited_until(lane, now)))
         return lanes[0] if lanes else None
 
     def begin(self, lane: Lane) -> None:
         self._retries_left -= bool(lane.failures)
 
 
-def _paused_until(lane: Lane) -> float:
-    return lane.route.link.pacer.get().resume_at
+def _limited_until(lane: Lane, now: float) -> float:
+    opens_at = lane.route.link.pacer.get().opens_at
+    return opens_at if opens_at - now > _WORTH_WAITING else now

@@ -22,8 +22,7 @@ class Stream(Generic[Parsed]):
         self._call = call
         self._restart = restart
         self._status = StatusLine(Payload | Done) if progress else None
-        events = call.events()
-        events = self._source = self._status.following(events) if self._status else events
+        events = self._status.following(call.events()) if self._status else call.events()
         try:
             first = [next(events)]  # this sends the request
         except LLMError:
@@ -59,12 +58,9 @@ class Stream(Generic[Parsed]):
 
     def close(self) -> None:
         """Hang up, if the call has not ended."""
-        if self._call.outcome is None:
-            self._call.cancel()
-        try:
-            self._source.close()
-        except ValueError:
-            pass  # another thread is reading, and the cancel ends that
+        self._call.cancel()
+        if self._status:
+            self._status.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +70,6 @@ class Stream(Generic[Parsed]):
 
 
 def _unless_whole(call: Call) -> Iterator[Event]:
-    """Keep a stream that was closed under its reader from seeming to end well."""
+    """Keep a stream that has failed or was interrupted from seeming to end well."""
     call.result()
     yield from ()

@@ -1,12 +1,12 @@
 """Worker threads, and state that must not cross a fork.
 
 Nothing here is made at import. So importing starts no thread, and a host that patches
-``threading`` and ``queue`` after importing us, as gevent does, gets the patched kinds.
+``threading`` after importing us, as gevent does, gets the patched locks.
 """
 
 import os
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -64,37 +64,60 @@ def start_thread(name: str, target: Callable[[], None]) -> None:
         ) from error
 
 
+class Mailbox(Generic[T]):
+    """A queue with one reader, which a signal handler or a finalizer may also put to.
+
+    `queue.SimpleQueue` would do, but before Python 3.13 its timed wait can become an endless one:
+    when a signal handler runs past the timeout, or the timeout is tiny.
+    """
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self._bell = threading.Lock()  # held while there is no news
+        self._bell.acquire()
+
+    def put(self, item: T) -> None:
+        self.items.append(item)
+        try:
+            self._bell.release()
+        except RuntimeError:
+            pass  # it is ringing already
+
+    def get(self, timeout: float) -> T | None:
+        """The next item, or None after `timeout` seconds."""
+        while not self.items:
+            if not self._bell.acquire(True, timeout):
+                return None
+        return self.items.popleft()
+
+
 class Workers:
     """Runs each job at once on a thread of its own, reusing one that has just finished."""
 
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+        self._idle: list[Mailbox[Callable[[], None]]] = []
 
     def run(self, job: Callable[[], None]) -> None:
         job = partial(copy_context().run, job)
         try:
-            mailbox = self._idle.pop()
+            self._idle.pop().put(job)
         except IndexError:
-            mailbox = queue.SimpleQueue()
+            mailbox: Mailbox[Callable[[], None]] = Mailbox()
             mailbox.put(job)
             start_thread("llmretry-worker", partial(self._serve, mailbox))
-        else:
-            mailbox.put(job)
 
-    def _serve(self, mailbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
-        job = mailbox.get()
+    def _serve(self, mailbox: Mailbox[Callable[[], None]]) -> None:
         while True:
-            job()
-            del job
-            self._idle.append(mailbox)
+            if job := mailbox.get(LINGER):
+                job()
+                del job
+                self._idle.append(mailbox)
+                continue
             try:
-                job = mailbox.get(timeout=LINGER)
-            except queue.Empty:
-                try:
-                    self._idle.remove(mailbox)
-                    return
-                except ValueError:  # a caller has just taken this mailbox, and a job is on its way
-                    job = mailbox.get()
+                self._idle.remove(mailbox)
+                return
+            except ValueError:
+                pass  # a caller has just taken this mailbox, and a job is on its way
 
 
 workers = PerProcess(Workers)

@@ -236,6 +236,15 @@ def test_the_whole_input_is_checked_before_anything_is_paid_for(job, line, words
     assert (job.provider.requests, job.output.exists()) == ([], False)
 
 
+def test_lines_that_failed_go_last_so_that_they_cannot_stop_every_run(job):
+    job.write(*"abcdef")
+    job.scripts = dict.fromkeys("abcd", Status(403))
+    for _ in range(2):
+        with pytest.raises(llmretry.AuthError):
+            job.run(concurrency=1)
+    assert list(job.answers()) == ["e", "f"]
+
+
 def test_a_bad_key_stops_the_run_and_keeps_what_came(job):
     job.write(*"abcdef")
     job.scripts["c"] = Status(401)

@@ -1,5 +1,6 @@
 """Stalls are caught in every phase, and a healthy answer is never cut off."""
 
+import signal
 import socket
 import threading
 import time
@@ -10,7 +11,7 @@ from freezegun import freeze_time
 import llmretry
 from llmretry import _clock, _deadlines
 from llmretry._monitor import monitor
-from llmretry.testing import Call, Finish, Pause, Reasoning, Stall, Thinking
+from llmretry.testing import Call, Finish, Pause, Reasoning, Stall, Status, Thinking
 
 from .phases import PHASES, stalled_in
 from .support import (
@@ -235,6 +236,27 @@ def test_after_a_finish_reason_it_reads_on_for_a_while(serve, monkeypatch):
     provider = serve([sse(chunk("Hi", "stop")), Pause(0.05), sse(usage), Stall(heartbeat=0.01)])
     reply = provider.client(max_retries=0).complete("Hi")
     assert (reply.text, reply.usage.output_tokens) == ("Hi", 2)
+
+
+def test_total_timeout_does_not_pass_off_text_that_still_flows_after_a_finish_reason(serve):
+    provider = serve([sse(chunk("a", "stop"), chunk("b")), Stall()])
+    error = failure_of(provider.client(total_timeout=1).complete, "Hi")
+    assert (type(error), error.partial.text) == (llmretry.TotalTimeout, "ab")
+
+
+def test_a_signal_handler_that_outlasts_a_wait_does_not_hang_the_call(serve):
+    def on_event(event):
+        if event.type == "retrying":
+            threading.Timer(
+                0.02, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]
+            ).start()
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(SHORT * 2), handled.set()))
+    handled = threading.Event()
+    client = serve(Status(503, retry_after=SHORT), "Hi").client(on_event=on_event)
+    assert client.complete("Hi").text == "Hi"
+    assert handled.wait(PATIENCE)
+    signal.signal(signal.SIGUSR1, previous)
 
 
 def test_running_usage_is_not_taken_for_an_ending(serve, monkeypatch):

@@ -77,14 +77,54 @@ def test_a_bad_key_or_no_quota_stops_the_run_at_once(serve, fault):
     assert len(provider.requests) <= 4
 
 
+def test_answers_that_had_come_are_yielded_before_the_run_stops(serve):
+    scripts = {"0": Stall(), "3": Status(401)}
+    results = serve(lambda r: scripts.get(r.prompt, r.prompt)).client().map(list("012345"), 2)
+    seen = []
+    with pytest.raises(llmretry.AuthError):
+        seen.extend(getattr(result, "text", type(result)) for result in results)
+    assert seen == [llmretry.Cancelled, "1", "2"]
+
+
+@pytest.mark.parametrize("fault", [Status(403), Status(429, retry_after=300)], ids=["403", "429"])
+def test_a_doubtful_refusal_stops_the_run_only_if_it_keeps_coming(serve, fault):
+    provider = serve(fault, "Hi", fault)
+    seen = []
+    with pytest.raises(llmretry.ProviderError):
+        seen.extend(provider.client().map(map(str, count()), 1))
+    assert (seen[1].text, len(provider.requests)) == ("Hi", 6)
+
+
+def test_a_fallbacks_bad_key_does_not_stop_a_healthy_primary(serve):
+    overflow = Status(400, {"error": {"code": "context_length_exceeded"}})
+    client = serve(overflow, "Hi").client(fallbacks=[serve(Status(401)).client(model="b")])
+    assert [type(result) for result in client.map(["a", "b"], 1)] == [
+        llmretry.AuthError,
+        llmretry.Reply,
+    ]
+
+
+def test_a_ready_result_does_not_wait_for_the_input(serve):
+    def prompts():
+        yield "a"
+        pytest.fail("read before the first result was taken")
+
+    assert next(serve("Hi").client().map(prompts(), 1)).text == "Hi"
+
+
 @pytest.mark.parametrize("way", ["break", "token", "ctrl-c"])
 def test_leaving_ends_every_call_in_flight(serve, way):
     def lateness():
-        provider = serve(lambda request: "Hi" if request.prompt == "0" else Stall())
+        together = threading.Barrier(4)
+
+        def script(request):
+            together.wait(PATIENCE)
+            return "Hi" if request.prompt == "0" else Stall()
+
+        provider = serve(script)
         token = llmretry.CancelToken()
         results = provider.client().map(map(str, count()), 4, cancel=token)
         next(results)
-        provider.wait_for_requests(5)
         began = time.monotonic()
         if way == "break":
             del results

@@ -94,6 +94,17 @@ def test_nobody_waits_before_the_first_refusal():
     assert all(isinstance(pacer.admit(pacer.ticket(5), 5), Round) for _ in range(1000))
 
 
+def test_a_quiet_client_is_not_taken_for_a_low_limit():
+    pacer, now = Pacer(), 1000
+    for sent_in in [pacer.admit(pacer.ticket(now), now) for _ in range(6)][3:]:
+        pacer.refused(sent_in, now, 1, POLICY, retrying=True)
+    for gap in 2, 8, 30, 100:
+        assert isinstance(pacer.admit(pacer.ticket(now + 1), now + 1), Round)
+        now += gap
+        pacer.refused(pacer.admit(pacer.ticket(now), now), now, 1, POLICY, retrying=True)
+    assert all(isinstance(pacer.admit(pacer.ticket(now + 1), now + 1), Round) for _ in range(8))
+
+
 def test_a_call_that_stops_asking_does_not_hold_up_the_rest():
     pacer = Pacer()
     pacer.refused(pacer.admit(pacer.ticket(5), 5), 5, 1, POLICY, retrying=True)

@@ -7,7 +7,6 @@ from typing import BinaryIO, NamedTuple
 
 from .._reply import Json
 
-
 LINE_ENDS = (b"\n", b"\r")
 
 

@@ -1,7 +1,7 @@
 """One run of a batch: check the input, see what the output already has, and do the rest."""
 
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Unpack
 from .. import _clock
 from .._client import Client
 from .._deadlines import due_at
-from .._errors import Cancelled, ConfigError
+from .._errors import Cancelled, ConfigError, LLMError
 from .._fanout import DEFAULT_CONCURRENCY, Fanout, Result
 from .._policy import is_finite
 from .._reply import Json, Reply
@@ -69,7 +69,8 @@ def run_batch(
 
     :raises ConfigError: A file is wrong, and nothing was sent. It is ``transient`` if another
         run holds the output.
-    :raises AuthError, QuotaExceeded: No other line could succeed either.
+    :raises ProviderError: The key, the quota or a long rate limit means that no other line
+        could succeed either.
     :raises OSError: The output could not be written.
     """
     if max_time is not None and not (is_finite(max_time) and max_time > 0):
@@ -133,7 +134,8 @@ class _Batch:
         self._target = target
         self._inputs = Inputs(source, file, self._check)
         self._done: set[str] = set()
-        deque(rows_of(beside(target, "failed"), "error"), maxlen=0)  # refuses a stranger's file
+        failures = rows_of(beside(target, "failed"), "error")
+        self._failed_before = {str(row["id"]) for _, row in failures if row}
         superseded = review(target, self._revise)
         self.report = BatchReport(len(self._inputs), len(self._done), superseded=superseded)
 
@@ -165,33 +167,37 @@ class _Batch:
 
     def run(self, fanout: Fanout[Job], stop_at: float) -> None:
         failures_path = beside(self._target, "failed")
-        missing = (key for key in self._inputs if key not in self._done)
         with Appender(self._target) as answers, Appender(failures_path) as failures:
             answers.open()  # an output that cannot be written is found before anything is paid for
             failures_path.unlink(missing_ok=True)
             try:
-                while True:
-                    left = stop_at - _clock.now()
-                    if left <= 0:
-                        fanout.cancel()
-                    if fanout.has_room() and not fanout.has_news() and (key := next(missing, None)):
-                        job = self._inputs.job(key)
-                        fanout.start(job, job.prompt, system=self._system_of(job))
-                    elif not fanout.running:
-                        return
-                    elif ended := fanout.wait(min(left, TICK) if left > 0 else TICK):
-                        self._record(*ended, answers, failures)
-            except (KeyboardInterrupt, ConfigError):  # keep the answers that have arrived
-                fanout.cancel()
-                while fanout.has_news():
-                    if ended := fanout.wait():
-                        self._record(*ended, answers, failures)
-                raise
+                for job, result in self._results(fanout, stop_at):
+                    self._record(job, result, answers, failures)
+            finally:  # whatever stopped the run, keep the answers that have arrived
+                for job, result in fanout.stop():
+                    if isinstance(result, Reply | LLMError):
+                        self._record(job, result, answers, failures)
+
+    def _results(self, fanout: Fanout[Job], stop_at: float) -> Iterator[tuple[Job, Result]]:
+        """Start a call only when every answer so far is written, to bound a crash's cost."""
+        # What failed last time goes last, so that it cannot stop every run at the same place.
+        missing = (key for key in self._inputs if key not in self._done)
+        keys = iter(sorted(missing, key=self._failed_before.__contains__))
+        while not fanout.cancelled and (left := stop_at - _clock.now()) > 0:
+            if fanout.has_room() and not fanout.has_news() and (key := next(keys, None)):
+                job = self._inputs.job(key)
+                fanout.start(job, job.prompt, system=self._system_of(job))
+            elif not fanout.running:
+                return
+            elif ended := fanout.wait(min(left, TICK)):
+                yield ended
 
     def _record(self, job: Job, result: Result, answers: Appender, failures: Appender) -> None:
         if isinstance(result, Reply):
             answers.add(encode(answer_row(job, self._fingerprint(job), result)))
             self.report.answered += 1
+        elif not isinstance(result, LLMError):
+            raise result
         elif not isinstance(result, Cancelled):
             failures.add(encode(failure_row(job, result)))
             self.report.failures[result.reason] += 1
