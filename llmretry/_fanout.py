@@ -20,7 +20,7 @@ from ._request import Request
 from ._route import Route
 from ._runner import TICK, Call, OnEvent
 from ._schedule import is_too_long
-from ._threads import Mailbox, this_process, workers
+from ._threads import Mailbox, finish_before_fork, this_process, workers
 
 Tag = TypeVar("Tag")
 #: How a call ended. An exception that is not ours comes from the user's own validator.
@@ -69,6 +69,7 @@ class Fanout(Generic[Tag]):
             self._outer._unsubscribe(self._token.cancel)
         if self._bar:
             self._bar.close()
+        finish_before_fork()
 
     @property
     def cancelled(self) -> bool:

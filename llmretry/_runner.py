@@ -27,7 +27,7 @@ from ._reply import AttemptRecord, Reply, Usage
 from ._request import Request
 from ._route import Route
 from ._schedule import Lane, Schedule, hint_of, is_too_long
-from ._threads import Mailbox
+from ._threads import Mailbox, finish_before_fork
 
 log = logging.getLogger("llmretry")
 
@@ -95,6 +95,7 @@ class Call:
             steps.close()
             if token:
                 token._unsubscribe(self.cancel)
+            finish_before_fork()
         yield Done(self.result())
 
     def result(self) -> Reply:

@@ -5,6 +5,7 @@ Nothing here is made at import. So importing starts no thread, and a host that p
 """
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Generic, TypeVar
 
+from . import _clock
 from ._errors import ConfigError
 
 T = TypeVar("T")
@@ -62,6 +64,22 @@ def start_thread(name: str, target: Callable[[], None]) -> None:
             f"llmretry needs threads, and this process cannot start one ({error}). "
             "Enable threads in the host, or raise its limit on them."
         ) from error
+
+
+def finish_before_fork() -> None:
+    """In a uWSGI master, which is about to fork, wait for our threads to end.
+
+    uWSGI forks without telling Python. If a thread is waiting for the GIL at that moment, the
+    child inherits a GIL that it can never hand over, and hangs beyond the reach of any deadline.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or uwsgi.worker_id() or uwsgi.masterpid() not in (0, os.getpid()):
+        return
+    if threading.current_thread() is threading.main_thread():
+        give_up_at = _clock.now() + 10 * LINGER  # another stream may still be open
+        for thread in threading.enumerate():
+            if thread.name.startswith("llmretry-") and thread.is_alive():
+                thread.join(max(give_up_at - _clock.now(), 0))
 
 
 class Mailbox(Generic[T]):
