@@ -1,0 +1,65 @@
+"""The manual's snippets run, and its tables agree with the code."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import llmretry
+from llmretry._policy import POLICY_FIELDS
+from llmretry._providers import PROVIDERS
+from llmretry._transport import Transport
+
+ROOT = Path(__file__).parents[1]
+
+
+def snippets(page, language):
+    blocks = re.findall(rf"\.\. code-block:: {language}\n\n((?: {{3}}.*\n|\n)+)", page.read_text())
+    return [textwrap.dedent(block) for block in blocks]
+
+
+PAGES = [
+    p for p in (ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))) if snippets(p, "python")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run(page, serve, monkeypatch, tmp_path):
+    provider, post = serve("The Nile"), Transport.post
+
+    def post_on_loopback(transport, url, *rest):
+        assert url.startswith("http://127.0.0.1:")
+        return post(transport, url, *rest)
+
+    monkeypatch.setattr(Transport, "post", post_on_loopback)
+    for vendor in "OPENAI", "ANTHROPIC":
+        monkeypatch.setenv(f"{vendor}_BASE_URL", provider.url)
+        monkeypatch.setenv(f"{vendor}_API_KEY", "key")
+    monkeypatch.setenv("GATEWAY_KEY", "key")
+    monkeypatch.chdir(tmp_path)
+    Path("photo.png").write_bytes(b"\x89PNG")
+    Path("provider.yaml").write_text("".join(snippets(page, "yaml")))
+    Path("in.jsonl").write_text("".join(snippets(page, "json")))
+    names = {"llmretry": llmretry, "client": provider.client()}
+    for snippet in snippets(page, "python"):
+        exec(snippet, names)
+    assert all(
+        reply.text == "The Nile" for reply in names.values() if type(reply) is llmretry.Reply
+    )
+
+
+def test_the_defaults_in_the_manual_are_the_policys():
+    table = dict(
+        re.findall(r"^``(\w+)`` +(\d+|None) ", (ROOT / "docs/deadlines.rst").read_text(), re.M)
+    )
+    assert {name: table[name] for name in POLICY_FIELDS} == {
+        name: str(getattr(llmretry.Policy(), name)) for name in POLICY_FIELDS
+    }
+
+
+def test_every_provider_and_its_variables_are_in_the_manual():
+    page = (ROOT / "docs/providers.rst").read_text()
+    for name, provider in PROVIDERS.items():
+        for word in filter(None, (name, provider.url_variable, *provider.key_variables)):
+            assert f"``{word}``" in page
