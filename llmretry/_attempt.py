@@ -16,6 +16,7 @@ from enum import Enum
 from math import inf
 
 from . import _clock
+from ._body import Body
 from ._deadlines import ERROR_BODY_TIME, Deadlines
 from ._draft import Draft
 from ._errors import Cancelled, LLMError, ProviderError
@@ -48,7 +49,7 @@ class Attempt:
         self,
         route: Route,
         request: Request,
-        body: bytes,
+        body: Body,
         inbox: Mailbox[Message],
         total_due: float,
         *,
@@ -68,7 +69,9 @@ class Attempt:
         self._error_body = bytearray()
         self._fault: BaseException | None = None
         self.line = Line()
-        self.draft = Draft(body, collect_events=deliver)
+        self.draft = Draft(
+            body if isinstance(body, bytes) else body.outline, collect_events=deliver
+        )
         self.reader = Reader(endpoint.protocol, endpoint.target, request, self.draft)
         self.began = _clock.now()
         self.deadlines = Deadlines(policy, self.began, total_due, streaming=route.streaming)
@@ -193,9 +196,7 @@ class Attempt:
                 self.reader.decode(frames)
             except LLMError as error:
                 fault = error
-            due = deadlines.due
-            deadlines.observe(draft, _clock.now())
-            if deadlines.due < due:
+            if deadlines.observe(draft, _clock.now()):
                 self._monitor.notice(deadlines.due)
             if draft.events and self._route.streaming:
                 events, draft.events = draft.events, []

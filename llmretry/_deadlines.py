@@ -34,28 +34,36 @@ class Deadlines:
     def __init__(self, policy: Policy, now: float, total_due: float, *, streaming: bool) -> None:
         self._policy = policy
         self._streaming = streaming
-        self._total_due = total_due
+        self._total_due = self._cap = total_due
         self._payloads = self._works = 0
-        self._was_working = self._is_closing = False
+        self._is_flowing = self._was_working = self._is_closing = False
         self._work_began: float | None = None
         #: When the first and the latest payload came.
         self.first_payload: float | None = None
         self.last_payload = now
-        #: The phase, its limit and when its clock started. One value, as another thread reads it.
-        self.window: tuple[Phase, float | None, float] = (
-            ("start", policy.start_timeout, now)
-            if streaming
-            else ("request", policy.request_timeout, now)
-        )
-        self.due = min(due_at(now, self.window[1]), total_due)
+        #: The phase, its limit, and when its clock started.
+        self.phase: Phase = "start" if streaming else "request"
+        self.limit = policy.start_timeout if streaming else policy.request_timeout
+        self.since = now
         #: Whether all that we need has come, so that running out of time is no failure.
         self.satisfied = False
 
-    def observe(self, draft: Draft, now: float) -> None:
-        """Take account of what some bytes, just read, did to `draft`."""
+    @property
+    def due(self) -> float:
+        return min(due_at(self.since, self.limit), self._cap)
+
+    def observe(self, draft: Draft, now: float) -> bool:
+        """Take account of what a read did to `draft`. Returns whether `due` may be nearer."""
         progressed = draft.payloads != self._payloads
         if progressed:
-            self._payloads, self.last_payload, self._work_began = draft.payloads, now, None
+            self._payloads, self.last_payload = draft.payloads, now
+        may_be_ending = draft.ended or draft.usage_came_late or draft.finished_at is not None
+        if self._is_flowing and draft.works == self._works and not may_be_ending:
+            if progressed:  # as for nearly every token
+                self.since = now
+            return False
+        if progressed:
+            self._work_began = None
             if self.first_payload is None:
                 self.first_payload = now
         if draft.ended:
@@ -72,16 +80,18 @@ class Deadlines:
             self._keep_working(now)
         elif progressed:
             self._enter("idle", self._policy.idle_timeout, now)
+            self._is_flowing = True
+        return True
 
     def wind_down(self, now: float, seconds: float) -> None:
         """Allow `seconds` more at most: the outcome no longer depends on what comes."""
-        self.due = min(self.due, now + seconds)
+        self._cap = min(self._cap, now + seconds)
         self.satisfied = True
 
     def expiry(self, *, heard: bool) -> tuple[Phase, Timeout]:
         """The deadline that `due` stands for. `heard` is whether any of the body came."""
-        phase, limit, since = self.window
-        if self._total_due <= due_at(since, limit):
+        phase, limit = self.phase, self.limit
+        if self._total_due <= due_at(self.since, limit):
             return "total", total_timeout(self._policy)
         if phase == "start":
             came = "only heartbeats came" if heard else "no heartbeats came either"
@@ -117,9 +127,8 @@ class Deadlines:
             self._enter("idle", idle, now)
 
     def _enter(self, phase: Phase, limit: float | None, since: float) -> None:
-        self.window = phase, limit, since
-        self.due = self._total_due if limit is None else min(since + limit, self._total_due)
-        self.satisfied = self._is_closing = False
+        self.phase, self.limit, self.since = phase, limit, since
+        self.satisfied = self._is_flowing = self._is_closing = False
 
 
 def total_timeout(policy: Policy) -> TotalTimeout:

@@ -8,8 +8,7 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import SplitResult, quote, urlsplit, urlunsplit
 
-from pydantic_core import to_json
-
+from ._body import Body, encode
 from ._errors import ConfigError
 from ._keys import ApiKey, EnvironmentKey, checked_key, current_key
 from ._policy import check_names
@@ -77,16 +76,18 @@ class Endpoint:
         headers.update(self.extra_headers)
         return headers
 
-    def body(self, request: Request, streaming: bool) -> bytes:
+    def body(self, request: Request, streaming: bool) -> Body:
         try:
             body = self.protocol.build(request, self.target, streaming)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ConfigError(f"A message or a tool is malformed: {error!r}.") from error
         if self.provider.protocol == self.protocol_name:
             body.update(self.provider.body)
+        has_parts = any(type(message.get("content")) is list for message in request.messages)
         try:
-            return to_json(_merged(body, request.extra_body) if request.extra_body else body)
-        except ValueError as error:
+            body = _merged(body, request.extra_body) if request.extra_body else body
+            return encode(body, has_parts=has_parts)
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"The request cannot be written as JSON: {error}.") from error
 
     def sibling(self, model: str) -> "Endpoint | None":

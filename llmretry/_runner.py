@@ -220,7 +220,7 @@ class Call:
         )
         try:
             self._check_cancelled()
-            timeout = attempt.deadlines.window[1]
+            timeout = attempt.deadlines.limit
             attempt.start()
             number = len(self._records) + 1
             yield AttemptStarted(number, self._schedule.most_retries, timeout, route.endpoint.model)
@@ -323,5 +323,4 @@ def _silence(attempt: Attempt) -> Waiting | None:
         now - deadlines.last_payload < TICK / 2
     ):  # it is flowing, into a reply that is not handed over
         return None
-    phase, limit, since = deadlines.window
-    return Waiting(phase, now - since, limit)
+    return Waiting(deadlines.phase, max(now - deadlines.since, 0), deadlines.limit)

@@ -8,6 +8,7 @@ plain retrying.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ._body import Body
 from ._errors import AuthError, ContextOverflow, LLMError, ProviderError, QuotaExceeded
 from ._policy import Policy, backoff
 from ._route import Route
@@ -21,7 +22,7 @@ class Lane:
     """A route, and how it has fared in this call."""
 
     route: Route
-    body: bytes | None = None
+    body: Body | None = None
     failures: int = 0
     ready_at: float = 0.0
     #: Until when the server itself has asked to be left alone.

@@ -22,6 +22,7 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies
 from urllib3.exceptions import DecodeError, LocationValueError
 from urllib3.util.ssl_match_hostname import CertificateError
 
+from ._body import Body
 from ._chunks import Unchunker
 from ._errors import ConfigError, ConnectionFailed, LLMError, ProtocolError, TruncatedStream
 from ._line import Line, current_line
@@ -48,10 +49,10 @@ class Transport(HTTPAdapter):
         self._retired = False
         self._targets: dict[str | None, str] = {}
 
-    def post(self, url: str, headers: dict[str, str], body: bytes, line: Line) -> "Response":
+    def post(self, url: str, headers: dict[str, str], body: Body, line: Line) -> "Response":
         """Send a request and wait for its headers. Shutting `line` ends any wait."""
         current_line.set(line)
-        request = requests.PreparedRequest()
+        request: Any = requests.PreparedRequest()
         request.method, request.url, request.body = "POST", url, body
         request.headers = CaseInsensitiveDict(headers, **{"content-length": str(len(body))})
         try:

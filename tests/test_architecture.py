@@ -14,7 +14,7 @@ PACKAGE = Path(llmretry.__file__).parent
 ROWS = [
     "_version _text _errors _reply _events _policy _cancel _providers",
     "_messages _attach _schema _request _keys _framing _chunks _draft _deadlines _failures "
-    "_protocols _reader _endpoint",
+    "_protocols _reader _body _endpoint",
     "_clock _threads _monitor _line _pool _transport _pacer _route _attempt",
     "_schedule _runner",
     "_stream _progress _fanout _config _client _batch web __init__",

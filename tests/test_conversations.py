@@ -210,6 +210,16 @@ def test_images_and_pdfs_reach_every_protocol(serve, protocol, tmp_path):
     )
 
 
+@every_protocol
+def test_long_parts_arrive_intact_on_each_attempt(serve, protocol):
+    text, image = '"é\\\n😀' * 300_000, llmretry.attach(PNG + bytes(range(256)) * 9000)
+    provider = serve(Status(500), "Hi")
+    provider.client(protocol).complete(user({"type": "text", "text": text}, image))
+    first, second = provider.requests
+    assert (first.json, first.prompt) == (second.json, text)
+    assert image["image_url"]["url"].partition(",")[2] + '"' in json.dumps(first.json)
+
+
 @pytest.mark.parametrize("source", [b"plain words", "no/such/file.png"])
 def test_attach_says_what_is_wrong(source):
     with pytest.raises(llmretry.ConfigError, match=r"media_type|No such file"):
