@@ -16,7 +16,7 @@ from ._endpoint import Endpoint, checked_url, resolve
 from ._errors import ConfigError
 from ._keys import EnvironmentKey
 from ._policy import POLICY_FIELDS, Policy, is_finite
-from ._providers import ProtocolName
+from ._providers import PROVIDERS, ProtocolName
 from ._text import one_line
 
 # Other programs' spellings of the policy's fields: the fields that each sets, and its unit.
@@ -80,7 +80,8 @@ class ProviderFile:
             options.pop("model", None) or fields.model or next((m.id for m in fields.models), "")
         )
         protocol = options.pop("protocol", None) or self.protocol
-        base_url = options.pop("base_url", None) or fields.base_url
+        vendor = PROVIDERS.get(fields.driver)
+        base_url = options.pop("base_url", None) or fields.base_url or (vendor and vendor.base_url)
         key = options.pop("api_key", None)
         if key is None and fields.api_key_env:
             key = EnvironmentKey(fields.api_key_env)

@@ -66,7 +66,7 @@ def request_id_in(headers: Mapping[str, str]) -> str | None:
 
 
 def from_status(status: int, headers: Mapping[str, str], body: bytes) -> LLMError:
-    """The error for a response that is not a 2xx. Header names are in lower case."""
+    """The error for a response that is not a 2xx."""
     if status < 400:
         target = headers.get("location", "nowhere").partition("?")[0]
         return ProtocolError(

@@ -65,8 +65,7 @@ class Call:
         self._records: list[AttemptRecord] = []
         self._delivered = False
         self._cancelled = False
-        #: How the call ended, once it has.
-        self.outcome: Reply | LLMError | None = None
+        self._outcome: Reply | LLMError | None = None
 
     def cancel(self) -> None:
         """Safe in any thread, a signal handler or a finalizer."""
@@ -100,9 +99,9 @@ class Call:
 
     def result(self) -> Reply:
         """The reply or the error, once `events` has been read to its end or closed."""
-        if isinstance(self.outcome, Reply):
-            return self.outcome
-        raise self.outcome or self._described(Cancelled("The stream was closed before its end."))
+        if isinstance(self._outcome, Reply):
+            return self._outcome
+        raise self._outcome or self._described(Cancelled("The stream was closed before its end."))
 
     def _steps(self) -> Generator[Step, None, None]:
         error: LLMError | None = None
@@ -123,7 +122,7 @@ class Call:
                     if attempt.draft.events:  # a plain answer is held back until it proves whole
                         yield attempt.draft.events
                     self._check_cancelled(reply)
-                    self.outcome = self._parsed(reply)
+                    self._outcome = self._parsed(reply)
                     return
                 if attempt.timed_out and isinstance(error, Timeout):
                     yield TimedOut(attempt.timed_out, error.limit or 0)
@@ -140,7 +139,7 @@ class Call:
             error = failure
         if self._cancelled and not isinstance(error, Cancelled):
             error = Cancelled("The call was cancelled.", partial=error.partial)
-        self.outcome = self._described(error)
+        self._outcome = self._described(error)
         raise error
 
     def _choose(self, error: LLMError | None) -> Lane:

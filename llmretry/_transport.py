@@ -9,7 +9,7 @@ import os
 import re
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from http.client import BadStatusLine, HTTPException, IncompleteRead, LineTooLong
 from typing import Any
@@ -141,7 +141,8 @@ class Response:
     def __init__(self, raw: Any) -> None:
         self._raw = raw
         self.status: int = raw.status
-        self.headers: dict[str, str] = {name.lower(): value for name, value in raw.headers.items()}
+        #: Their names are matched in any case.
+        self.headers: Mapping[str, str] = raw.headers
 
     def __iter__(self) -> Iterator[bytes]:
         """Yield the decompressed body as it comes, and then pool the connection."""

@@ -126,6 +126,10 @@ def test_the_key_comes_only_from_the_named_variable(serve, load, monkeypatch):
     assert [r.headers.get("x-api-key") for r in provider.requests] == [None, "the-gateways"]
 
 
+def test_a_vendors_driver_needs_no_address(load):
+    assert "api.anthropic.com" in repr(load(base="driver: anthropic\nmodel: m"))
+
+
 def test_a_slow_gateway_works_once_its_start_timeout_is_raised(serve, load):
     url = serve([Pause(SHORT * 3), "Hi"]).url
     error = failure_of(

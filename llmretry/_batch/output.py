@@ -66,8 +66,6 @@ def rows_of(path: Path, needed: str) -> Iterator[tuple[Line, Json | None]]:
     """Each line of a file of ours with its row, which is None for a torn last line."""
     if not path.exists():
         return
-    if not path.is_file():
-        raise ConfigError(f"{path} is not a regular file, so a run could not resume from it.")
     with path.open("rb") as file:
         for position, line in enumerate(lines_of(file)):
             try:

@@ -99,6 +99,8 @@ def _opened(source: Path, target: Path) -> BinaryIO:
         if not file.seekable():
             raise ConfigError(f"{source} is a pipe, and the input is read twice. Save it first.")
         for ours in (target, beside(target, "failed"), beside(target, "superseded")):
+            if ours.exists() and not ours.is_file():
+                raise ConfigError(f"Cannot write {ours}: a run resumes only from a regular file.")
             if ours.exists() and ours.samefile(source):
                 raise ConfigError(
                     f"The run would write to {ours}, which is the same file as its input."
