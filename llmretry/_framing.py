@@ -50,8 +50,8 @@ class Framer:
         self.plain = False
         #: Whether the body ended inside a frame.
         self.cut = False
-        #: The first line that was neither SSE nor JSON.
-        self.stray = b""
+        #: The start of the first line that was no heartbeat, to show if the body is not ours.
+        self.opening = b""
         self.size = 0
         self._fresh = True  # no frame has begun
         self._tail: list[bytes] = []  # the unfinished last line
@@ -163,6 +163,7 @@ class Framer:
         elif _OPENS_JSON.match(data):
             if self._fresh:
                 self._fresh, self.plain = False, bare and data.startswith(b"{")
+                self.opening = self.opening or data[:200]
             self._open_is_bare = bare
             try:
                 frame = parse_json(data)
@@ -174,8 +175,8 @@ class Framer:
                 self._scan(data, frames)
         elif self._is_error and data:
             self._emit({"message": data.decode(errors="replace")}, frames)
-        elif bare and not self.stray:
-            self.stray = data[:200]
+        elif bare:
+            self.opening = self.opening or data[:200]
 
     def _scan(self, line: bytes, frames: list[Json]) -> None:
         """Add a line to the open frame, and give out each frame that it closes."""

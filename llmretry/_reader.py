@@ -60,9 +60,8 @@ class Reader:
         is_break = isinstance(fault, ConnectionFailed | TruncatedStream) and fault.transient
         if fault and not (is_break and draft.complete):
             raise fault
-        if not self._decoder.recognized and (self._has_frames or self.framer.stray):
-            began = self.framer.stray.decode(errors="replace")
-            raise self._foreign(f"begins {began!r}" if began else "is in another format")
+        if not self._decoder.recognized and (self._has_frames or self.framer.opening):
+            raise self._foreign(f"begins {self.framer.opening.decode(errors='replace')!r}")
         has_end_mark = draft.finished_at is not None or draft.usage_at == draft.payloads
         if not draft.ended and (self.framer.cut or (self._has_frames and not has_end_mark)):
             raise TruncatedStream(

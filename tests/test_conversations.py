@@ -186,16 +186,18 @@ def test_a_foreign_call_gets_an_id_and_a_signature_that_will_be_accepted(serve):
     assert part["thoughtSignature"] == "skip_thought_signature_validator"
 
 
-def test_fragments_of_reasoning_details_go_back_joined(serve):
-    details = [{"text": "H"}, {"text": "m"}, {"signature": "sig"}]
-    frames = [
-        chunk(reasoning_details=[{"type": "reasoning.text", "index": 0, **d}]) for d in details
-    ]
+@pytest.mark.parametrize(
+    ("field", "key"), [("reasoning_details", "text"), ("thinking_blocks", "thinking")]
+)
+def test_fragments_of_signed_reasoning_go_back_joined(serve, field, key):
+    fragments = [{key: "H"}, {key: "m"}, {"signature": "one"}, {"signature": "two"}]
+    frames = [chunk(**{field: [{"index": 0, **f}]}, reasoning=f.get(key)) for f in fragments]
     provider = serve(sse(*frames, chunk("Hi"), "[DONE]"))
     client = provider.client()
-    client.complete([HI, client.complete("Hi").message, HI])
-    assert provider.requests[1].json["messages"][1]["reasoning_details"] == [
-        {"type": "reasoning.text", "index": 0, "text": "Hm", "signature": "sig"}
+    assert client.complete([HI, client.complete("Hi").message, HI]).reasoning == "Hm"
+    assert provider.requests[1].json["messages"][1][field] == [
+        {"index": 0, key: "Hm", "signature": "one"},
+        {"index": 0, "signature": "two"},
     ]
 
 

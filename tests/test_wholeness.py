@@ -105,6 +105,9 @@ def test_a_break_after_an_end_mark_is_harmless(serve, mark, ending):
         ([{"choices": []}, chunk([{"type": "text", "text": "Hi"}]), "[DONE]"], "Hi"),
         ([chunk("\ud83d"), chunk("\ude00"), "[DONE]"], "😀"),
         ([{"type": "ping"}, chunk("Hi", "a_new_reason")], "Hi"),
+        ([{"choices": [{"message": {"content": text}}]} for text in "Hi"] + ["[DONE]"], "Hi"),
+        ([chunk("Hi") | {"x_groq": None}, "[DONE]"], "Hi"),
+        ([chunk("H") | {"x_groq": {"error": "over_capacity"}}, "[DONE]"], ProviderError),
         ([chunk("Hi", "")], TruncatedStream),
         ([chunk("H") | USAGE, chunk("i") | USAGE], TruncatedStream),
         ([{"choices": [], **USAGE}, chunk("Hi")], TruncatedStream),
@@ -130,6 +133,7 @@ def test_endings_of_a_chat_stream(frames, expected):
 def test_a_200_in_another_format_is_not_retried(serve, protocol, body):
     error = failure_of(serve(body).client(protocol).complete, "Hi")
     assert (type(error), error.attempt) == (ProtocolError, 1)
+    assert body.decode()[:6] in str(error)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +157,28 @@ def test_tool_calls_as_gateways_send_them(frames):
     assert [(c.name, c.arguments) for c in reply.tool_calls] == [("f", {"a": 1}), ("g", {"b": 2})]
     assert len({c.id for c in reply.tool_calls} - {""}) == 2
     assert reply.finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    ("ids", "positions"), [("ab", (1, 2)), ("aa", (1, 2)), ("ab", (1, 1)), ("ab", (None, None))]
+)
+@pytest.mark.parametrize("in_ending", [True, False])
+def test_responses_calls_with_repeated_ids_or_positions(ids, positions, in_ending):
+    items = [
+        {"type": "function_call", "call_id": call_id, "name": name, "arguments": f'{{"{name}":1}}'}
+        for call_id, name in zip(ids, "fg", strict=True)
+    ]
+    frames = [
+        {"type": f"response.output_item.{step}", "item": item, "output_index": position}
+        for step in ("added", "done")
+        for item, position in zip(items, positions, strict=True)
+    ]
+    thought = {"type": "response.output_item.done", "item": {"type": "reasoning", "id": "r"}}
+    end = {"type": "response.completed", "response": {"output": items * in_ending}}
+    reply = outcome("responses", thought, *frames, end)
+    assert [(c.name, c.arguments) for c in reply.tool_calls] == [("f", {"f": 1}), ("g", {"g": 1})]
+    sent_back = [item["call_id"] for item in reply.message["llmretry"]["native"][1:]]
+    assert sent_back == [c.id for c in reply.tool_calls]
 
 
 def test_the_same_tool_called_twice_with_no_id_or_index():

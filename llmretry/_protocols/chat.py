@@ -15,6 +15,9 @@ from .base import Decoder, Protocol, Target, first_answer, present
 _USER_PARTS = {"text", "image_url", "file", "input_audio", "audio_url", "video_url"}
 _OTHER_PARTS = {"text", "refusal", "thinking"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+# Lists of signed reasoning blocks (OpenRouter's and LiteLLM's), and where a block has its text.
+_BLOCK_FIELDS = ("reasoning_details", "thinking_blocks")
+_BLOCK_TEXTS = ("text", "summary", "thinking")
 _SIGNATURE_FIELDS = ("extra_content", "reasoning_opaque")
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
@@ -122,24 +125,22 @@ class ChatDecoder(Decoder):
         self._by_id: dict[tuple[object, object], DraftCall] = {}  # by id, with or without index
         self._unnamed: dict[object, tuple[object, list[object]]] = {}
         self._reasoning_from: str | None = None  # a field's name, or "thinking" for a content part
-        self._details: list[tuple[Json, list[str]]] = []
+        self._blocks: dict[str, list[tuple[Json, list[str]]]] = {}  # by field, with their pieces
         self._signatures: Json = {}
         self._call_extras: dict[str, Json] = {}
 
     def feed(self, frame: Json) -> None:
-        draft = self.draft
-        before = draft.payloads
-        choices = frame.get("choices")
-        if not self.recognized and (
-            "choices" in frame or "prompt_tokens" in str(frame.get("usage"))
-        ):
+        draft, choices, usage = self.draft, frame.get("choices"), frame.get("usage")
+        payloads_before = draft.payloads
+        if not self.recognized and ("choices" in frame or "prompt_tokens" in (usage or ())):
             self.recognized = True
             draft.request_id = frame.get("id") or None
-        if usage := frame.get("usage") or ("x_groq" in frame and frame["x_groq"].get("usage")):
+        if groq := frame.get("x_groq"):
+            usage = usage or groq.get("usage")
+            if groq.get("error"):
+                raise from_report(groq)
+        if frame.get("error") or (choices is None and _is_flat_error(frame)):
             self._report_usage(usage)
-        if frame.get("error") or (
-            choices is None and "error" in (frame.get("object"), frame.get("type"))
-        ):
             raise from_report(frame)
         if choices and (choice := first_answer(choices) if self._several else choices[0]):
             if choice.get("error"):
@@ -153,9 +154,14 @@ class ChatDecoder(Decoder):
             elif message := choice.get("message"):
                 self._whole(message)
             if reason := choice.get("finish_reason"):
+                usage = usage or choice.get("usage")
                 self._finish(str(reason))
-        if usage and draft.usage_at is None and self._count("completion_tokens"):
-            draft.usage_at, draft.usage_came_late = draft.payloads, before > 0
+        if usage:
+            is_running = bool(self._usage) and draft.payloads > payloads_before
+            self._report_usage(usage)
+            if draft.usage_at is None and self._count("completion_tokens"):
+                draft.usage_at = draft.payloads
+                draft.usage_came_late = payloads_before > 0 and not is_running
 
     def is_whole(self) -> bool:
         return self._saw_message
@@ -165,7 +171,8 @@ class ChatDecoder(Decoder):
         if self.draft.payloads:
             sent = "".join(self.draft.texts)
             if isinstance(content := message.get("content"), str):
-                self.draft.text(content[len(sent) :] if content.startswith(sent) else "")
+                is_new = content.startswith(sent) or not self._saw_delta
+                self.draft.text(content.removeprefix(sent) if is_new else "")
             if self.draft.calls:
                 return
             message = {"tool_calls": message.get("tool_calls")}
@@ -179,8 +186,10 @@ class ChatDecoder(Decoder):
             if (thought := get(name)) and isinstance(thought, str):
                 self._reason(name, thought)
                 break
-        for detail in get("reasoning_details") or ():
-            self._detail(detail)
+        for name in _BLOCK_FIELDS:
+            if isinstance(fragments := get(name), list):
+                for fragment in fragments:
+                    self._fragment(name, fragment)
         if content := get("content"):
             if isinstance(content, list):
                 self._parts(content)
@@ -213,26 +222,27 @@ class ChatDecoder(Decoder):
                 self.draft.refuse(part.get("refusal"))
 
     def _reason(self, source: str, piece: str | None) -> None:
-        """Gateways send the same reasoning both in a field and in details. It counts once."""
+        """Gateways send the same reasoning both as text and in blocks. It counts once."""
         if piece and self._reasoning_from is None:
             self._reasoning_from = source
-        if (source == "reasoning_details") == (self._reasoning_from == "reasoning_details"):
+        first = self._reasoning_from
+        if source == first or not (source in _BLOCK_FIELDS or first in _BLOCK_FIELDS):
             self.draft.reasoning(piece)
 
-    def _detail(self, detail: Json) -> None:
+    def _fragment(self, field: str, fragment: Json) -> None:
         """Join a fragment to its block. Raw fragments are refused when they are sent back."""
-        piece = detail.get("text") or detail.get("summary") or ""
-        if not isinstance(piece, str):
-            raise TypeError("reasoning must be a string")
-        self._reason("reasoning_details", piece)
-        if self._details and "data" not in detail:
-            block, pieces = self._details[-1]
-            same = all(block.get(key) == detail.get(key) for key in ("type", "index"))
-            if same and not (piece and block.get("signature")):
-                block.update((key, value) for key, value in detail.items() if value)
+        piece = "".join(fragment.get(key) or "" for key in _BLOCK_TEXTS)
+        self._reason(field, piece)
+        blocks = self._blocks.setdefault(field, [])
+        if blocks and "data" not in fragment:
+            block, pieces = blocks[-1]
+            is_same = all(block.get(key) == fragment.get(key) for key in ("type", "index"))
+            is_sealed = block.get("signature") not in (None, "", fragment.get("signature"))
+            if is_same and not (is_sealed and (piece or fragment.get("signature"))):
+                block.update((key, value) for key, value in fragment.items() if value)
                 pieces.append(piece)
                 return
-        self._details.append((dict(detail), [piece]))
+        blocks.append((dict(fragment), [piece]))
 
     def _call(self, delta: Json) -> None:
         function = delta.get("function") or {}
@@ -303,10 +313,10 @@ class ChatDecoder(Decoder):
         fields, thoughts = dict(self._signatures), "".join(self.draft.thoughts)
         if self._reasoning_from in _REASONING_FIELDS:
             fields[self._reasoning_from] = thoughts
-        if self._details:
-            fields["reasoning_details"] = [
-                block | {key: "".join(pieces) for key in ("text", "summary") if block.get(key)}
-                for block, pieces in self._details
+        for name, blocks in self._blocks.items():
+            fields[name] = [
+                block | {key: "".join(pieces) for key in _BLOCK_TEXTS if block.get(key)}
+                for block, pieces in blocks
             ]
         native = present(
             fields=fields or None,
@@ -314,6 +324,10 @@ class ChatDecoder(Decoder):
             thinking=thoughts if self._reasoning_from == "thinking" else None,
         )
         return native or None
+
+
+def _is_flat_error(frame: Json) -> bool:
+    return "error" in (frame.get("object"), frame.get("type"))
 
 
 def _starts_again(call: DraftCall, arguments: object) -> bool:

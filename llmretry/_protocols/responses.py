@@ -1,5 +1,6 @@
 """OpenAI Responses, used without server-side state."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from .._draft import Draft, DraftCall
@@ -168,18 +169,19 @@ class ResponsesDecoder(Decoder):
     def _item_added(self, item: Json, position: object) -> None:
         kind = item.get("type")
         if kind == "function_call":
-            self._open_call(item, position)
+            self._call_for(item, position, is_new=True)
         elif kind != "message":
             self._open_work += 1
             self.draft.begin_work(provider_tool=kind != "reasoning")
 
     def _item_done(self, item: Json, position: object) -> None:
         kind = item.get("type")
-        key = (position, kind) if position is not None else item.get("id") or len(self._items)
+        place = position if position is not None else item.get("id") or len(self._items)
+        key = place, kind, item.get("call_id")
         is_repeat = key in self._items
         self._items[key] = item
         if kind == "function_call":
-            self._settle(self._open_call(item, position), item.get("arguments"))
+            self._settle(self._call_for(item, position, is_new=False), item.get("arguments"))
         elif kind == "message":
             if not (self._saw_text or is_repeat):
                 self.draft.text(_text_in([item]))
@@ -190,14 +192,15 @@ class ResponsesDecoder(Decoder):
             self._open_work = max(self._open_work - 1, 0)
             self.draft.working = self._open_work > 0
 
-    def _open_call(self, item: Json, position: object) -> DraftCall:
+    def _call_for(self, item: Json, position: object, *, is_new: bool) -> DraftCall:
+        """Find or open an item's call. Gateways repeat ids, repeat positions, or omit either."""
         call_id = item.get("call_id") or item.get("id")
-        call = self._calls.get(call_id)
-        if call is None and not item.get("call_id"):
-            call = self._calls.get(position)
-        if call is None or self._calls.get(position, call) is not call:
-            call = self.draft.call(call_id, item["name"])
-        self._calls |= {key: call for key in (position, item.get("id"), call_id) if key is not None}
+        call = self._calls.get((call_id, position))
+        if call is None and not is_new:
+            call = self._calls.get(call_id if item.get("call_id") or position is None else position)
+        call = call or self.draft.call(call_id, item["name"])
+        keys = position, item.get("id"), call_id, call_id and (call_id, position)
+        self._calls |= {key: call for key in keys if key is not None}
         return call
 
     def _call_at(self, frame: Json) -> DraftCall:
@@ -234,13 +237,11 @@ class ResponsesDecoder(Decoder):
         if not draft.refusal:
             draft.refuse(_text_in(items, "refusal"))
         calls = [item for item in items if item.get("type") == "function_call"]
-        by_position = len(calls) == len(draft.calls)
-        for position, item in enumerate(calls):
-            call = self._calls.get(item.get("call_id")) or (
-                draft.calls[position]
-                if by_position
-                else draft.call(item.get("call_id") or item.get("id"), item["name"])
-            )
+        ids = {item.get("call_id") for item in calls}
+        # Ids that repeat, or that changed on the way, leave only the order to go by.
+        by_order = len(calls) == len(draft.calls) != len(ids & self._calls.keys())
+        for order, item in enumerate(calls):
+            call = draft.calls[order] if by_order else self._call_for(item, None, is_new=False)
             self._settle(call, item.get("arguments"))
             call.unfinished = item.get("status") == "incomplete"
         if status in ("queued", "in_progress"):
@@ -270,28 +271,21 @@ class ResponsesDecoder(Decoder):
             item.get("phase") for item in items
         ):
             return None
-        calls = iter(self.draft.calls)
-        for position, kind in enumerate(kinds):
-            if kind == "function_call" and (call := next(calls, None)):
-                call = self._calls.get(items[position].get("call_id"), call)
-                items[position] = items[position] | {
-                    "call_id": call.id,
-                    "arguments": "".join(call.pieces) or "{}",
-                }
+        # The calls go back as we returned them, each in the place of an item that held one.
+        calls = deque(self.draft.calls)
+        for position, item in enumerate(items):
+            if item.get("type") == "function_call" and calls:
+                items[position] = item | _call_item(calls.popleft())
         # What came as deltas, and never as a finished item, still belongs in the history.
         if "message" not in kinds and (text := "".join(self.draft.texts)):
             items.append({"type": "message", "role": "assistant", "content": text})
-        for call in calls:
-            arguments = "".join(call.pieces) or "{}"
-            items.append(
-                {
-                    "type": "function_call",
-                    "call_id": call.id,
-                    "name": call.name,
-                    "arguments": arguments,
-                }
-            )
+        items += map(_call_item, calls)
         return items
+
+
+def _call_item(call: DraftCall) -> Json:
+    arguments = "".join(call.pieces) or "{}"
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
 
 
 def _add_rest(add: Callable[[str], str], pieces: list[str], whole: str) -> None:
