@@ -178,6 +178,8 @@ class Client:
     def stream(self, prompt: Prompt, *, restart: bool = False, **options: Any) -> Stream:
         """Send the request, and return its events as they come. It takes what `complete` takes.
 
+        If it has to wait for the shared rate limit, it waits only as you read.
+
         :param restart: Resend even after output has begun, and yield :class:`Restarted` first.
             It is for callers that can take back what they have shown.
         """

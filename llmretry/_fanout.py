@@ -7,6 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
+from operator import or_
 from typing import Any, Generic, TypeVar
 
 from . import _clock
@@ -14,6 +15,7 @@ from ._cancel import CancelToken
 from ._errors import AuthError, Cancelled, ConfigError, LLMError, QuotaExceeded, RateLimited
 from ._events import LifecycleEvent
 from ._messages import Prompt
+from ._policy import Policy
 from ._progress import RunBar
 from ._reply import Reply
 from ._request import Request
@@ -31,7 +33,6 @@ DEFAULT_CONCURRENCY = 8
 _LOOKAHEAD = 16
 # How many doubtful refusals in a row stop a run, unless more calls than that run at once.
 _STREAK = 4
-_SHUT_OUT = {AuthError.reason, QuotaExceeded.reason, RateLimited.reason}
 
 
 class Fanout(Generic[Tag]):
@@ -49,7 +50,8 @@ class Fanout(Generic[Tag]):
         self._options = {**options, "cancel": self._token}
         self._routes = routes
         self._on_event = on_event
-        self._inbox: Mailbox[tuple[Tag, Result] | LifecycleEvent] = Mailbox()
+        self._inbox: Mailbox[tuple[Tag, Result, list[LLMError | None]] | LifecycleEvent]
+        self._inbox = Mailbox()
         self._bar: RunBar | None = None
         self._streak = 0
         self.concurrency = concurrency
@@ -92,7 +94,7 @@ class Fanout(Generic[Tag]):
             request = Request(prompt, self._options | options)
             call = Call(self._routes, request, relay, deliver=False, retry_log_level=level)
         except ConfigError as error:
-            self._inbox.put((tag, error))
+            self._inbox.put((tag, error, [None]))
         else:
             workers.get().run(partial(self._complete, tag, call))
         self.running += 1
@@ -103,11 +105,12 @@ class Fanout(Generic[Tag]):
             raise ConfigError("This run was begun before a fork, and belongs to the parent.")
         news = self._inbox.get(timeout)
         if isinstance(news, tuple):
+            tag, result, last_errors = news
             self.running -= 1
-            self._judge(news[1])
-            if self._bar and not isinstance(news[1], Cancelled):
-                self._bar.count(failed=not isinstance(news[1], Reply))
-            return news
+            self._judge(result, last_errors)
+            if self._bar and not isinstance(result, Cancelled):
+                self._bar.count(failed=not isinstance(result, Reply))
+            return tag, result
         if news and self._bar:
             self._bar.note(news)
         if news and self._on_event and not self.cancelled:
@@ -131,31 +134,34 @@ class Fanout(Generic[Tag]):
             result = error.with_traceback(None)  # whose frames would keep the whole request alive
         except BaseException as error:
             result = error
-        self._inbox.put((tag, result))
+        self._inbox.put((tag, result, call.last_errors()))
 
-    def _judge(self, result: Result) -> None:
-        if isinstance(result, Reply):
+    def _judge(self, result: Result, last_errors: list[LLMError | None]) -> None:
+        """Stop the run if every other call would fail as this one did, on every model."""
+        certain = [_is_certain(error) for error in last_errors]
+        doubtful = [_is_doubtful(error, self._routes[0].policy) for error in last_errors]
+        if not (isinstance(result, LLMError) and all(map(or_, certain, doubtful))):
             self._streak = 0
-        elif isinstance(result, LLMError) and not self.cancelled and self._stops_the_run(result):
+            return
+        self._streak += 1
+        is_proved = all(certain) or self._streak >= max(self.concurrency, _STREAK)
+        if is_proved and not self.cancelled:
             self.fatal = result
             self._token.cancel()
 
-    def _stops_the_run(self, error: LLMError) -> bool:
-        """Whether every other call would fail as this one did."""
-        if isinstance(error, ConfigError):
-            return error.attempt > 0  # not the prompt's fault, but the key function's
-        last_outcomes = {record.model: record.outcome for record in error.attempts}
-        if not _SHUT_OUT.issuperset(last_outcomes.values()):
-            return False  # some model failed only for this prompt
-        # A firewall refuses single prompts with a 403, and one long hint may be a fluke.
-        if (isinstance(error, AuthError) and error.status == 403) or (
-            isinstance(error, RateLimited)
-            and is_too_long(error.retry_after, self._routes[0].policy)
-        ):
-            self._streak += 1
-            return self._streak >= max(self.concurrency, _STREAK)
-        is_limited = RateLimited.reason in last_outcomes.values()
-        return isinstance(error, AuthError | QuotaExceeded) and not is_limited
+
+def _is_certain(error: LLMError | None) -> bool:
+    """Whether this says that the model will answer no prompt."""
+    return isinstance(error, QuotaExceeded) or (
+        isinstance(error, AuthError) and error.status != 403
+    )
+
+
+def _is_doubtful(error: LLMError | None, policy: Policy) -> bool:
+    """Whether it may say so. A firewall gives a 403 to one prompt, and a key function can blip."""
+    if isinstance(error, RateLimited):
+        return is_too_long(error.retry_after, policy)
+    return isinstance(error, AuthError | ConfigError)
 
 
 def in_order(

@@ -36,7 +36,16 @@ def check_messages(prompt: object) -> list[Json]:
     for position, message in enumerate(prompt):
         if fault := _fault_in(message):
             raise ConfigError(f"messages[{position}] {fault}.")
-    return [dict(message) for message in prompt]
+    return [_copied(message) for message in prompt]
+
+
+def _copied(value: Any) -> Any:
+    """A fallback's request is built late, and by then the caller may have reused its dicts."""
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    if isinstance(value, dict | Mapping):
+        return {key: item if type(item) is str else _copied(item) for key, item in value.items()}
+    return value
 
 
 def _fault_in(message: object) -> str | None:

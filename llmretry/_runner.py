@@ -58,7 +58,7 @@ class Call:
         self._began = _clock.now()
         self._total_due = due_at(self._began, self._policy.total_timeout)
         self._schedule = Schedule(routes, self._total_due)
-        self._lane = self._schedule.primary
+        self._lane = self._schedule.all[0]
         self._prepare(self._lane)
         self._inbox: Mailbox[Message] = Mailbox()
         self._attempt: Attempt | None = None
@@ -102,6 +102,14 @@ class Call:
         if isinstance(self._outcome, Reply):
             return self._outcome
         raise self._outcome or self._described(Cancelled("The stream was closed before its end."))
+
+    @property
+    def has_failed(self) -> bool:
+        return isinstance(self._outcome, LLMError)
+
+    def last_errors(self) -> list[LLMError | None]:
+        """How each model last failed, or None for one that did not."""
+        return [lane.last_error for lane in self._schedule.all]
 
     def _steps(self) -> Generator[Step, None, None]:
         error: LLMError | None = None

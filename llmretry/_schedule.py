@@ -24,6 +24,7 @@ class Lane:
     route: Route
     body: Body | None = None
     failures: int = 0
+    last_error: LLMError | None = None
     ready_at: float = 0.0
     #: Until when the server itself has asked to be left alone.
     hinted_until: float = 0.0
@@ -45,11 +46,13 @@ class Schedule:
         self._retries_left = self._policy.max_retries
         #: The most attempts that can follow the first.
         self.most_retries = self._retries_left + len(routes) - 1
-        self.primary = self._lanes[0]
+        #: Every lane, the primary first, including those that have been dropped.
+        self.all = tuple(self._lanes)
 
     def failed(self, lane: Lane, error: LLMError, now: float) -> bool:
         """Record a failure. Returns whether any model could do better."""
         self.drop(lane)
+        lane.last_error = error
         hint = hint_of(error)
         if error.transient and not is_too_long(hint, self._policy):
             lane.failures += 1

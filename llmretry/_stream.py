@@ -9,6 +9,7 @@ from ._events import Done, Event, Payload, TextDelta
 from ._progress import StatusLine
 from ._reply import Parsed, Reply
 from ._runner import Call
+from ._threads import finish_before_fork
 
 
 class Stream(Generic[Parsed]):
@@ -26,6 +27,8 @@ class Stream(Generic[Parsed]):
         try:
             first = [next(events)]  # this sends the request
         except LLMError:
+            if not call.has_failed:  # it came from on_event
+                raise
             first = []  # like any other failure, it is raised by reading
         self._events = chain(first, events, _unless_whole(call))
 
@@ -61,6 +64,7 @@ class Stream(Generic[Parsed]):
         self._call.cancel()
         if self._status:
             self._status.clear()
+        finish_before_fork()
 
     def __enter__(self) -> Self:
         return self

@@ -237,12 +237,13 @@ def test_the_whole_input_is_checked_before_anything_is_paid_for(job, line, words
 
 
 def test_lines_that_failed_go_last_so_that_they_cannot_stop_every_run(job):
-    job.write(*"abcdef")
-    job.scripts = dict.fromkeys("abcd", Status(403))
-    for _ in range(2):
+    job.write(*"abcdefghijk")
+    job.scripts = dict.fromkeys("abcdefghij", Status(403))
+    for _ in range(3):
         with pytest.raises(llmretry.AuthError):
             job.run(concurrency=1)
-    assert list(job.answers()) == ["e", "f"]
+    assert list(job.answers()) == ["k"]
+    assert [row["id"] for row in rows(job.failed)] == [*"efghijabcd"]
 
 
 def test_a_bad_key_stops_the_run_and_keeps_what_came(job):

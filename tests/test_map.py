@@ -95,9 +95,25 @@ def test_a_doubtful_refusal_stops_the_run_only_if_it_keeps_coming(serve, fault):
     assert (seen[1].text, len(provider.requests)) == ("Hi", 6)
 
 
+def test_a_fallback_is_asked_the_prompt_as_it_was_given(serve):
+    def prompts():
+        part = {"type": "text"}
+        for part["text"] in "abc":
+            yield [{"role": "user", "content": [part]}]
+
+    together = threading.Barrier(3)
+
+    def fail_together(request):
+        together.wait(PATIENCE)
+        return Status(500)
+
+    client = serve(fail_together).client(fallbacks=[serve(lambda request: request.prompt).client()])
+    assert [reply.text for reply in client.map(prompts())] == ["a", "b", "c"]
+
+
 def test_a_fallbacks_bad_key_does_not_stop_a_healthy_primary(serve):
     overflow = Status(400, {"error": {"code": "context_length_exceeded"}})
-    client = serve(overflow, "Hi").client(fallbacks=[serve(Status(401)).client(model="b")])
+    client = serve(overflow, "Hi").client(fallbacks=[serve(Status(401)).client()])
     assert [type(result) for result in client.map(["a", "b"], 1)] == [
         llmretry.AuthError,
         llmretry.Reply,

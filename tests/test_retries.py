@@ -213,6 +213,14 @@ def test_on_event_runs_on_the_calling_thread_and_may_raise(serve):
     assert threads == [threading.current_thread()] * 3
 
 
+def test_an_error_of_ours_that_on_event_raises_is_not_taken_for_the_calls(serve):
+    def on_event(event):
+        raise llmretry.QuotaExceeded
+
+    with pytest.raises(llmretry.QuotaExceeded):
+        serve("Hi").client(on_event=on_event).stream("Hi")
+
+
 def test_retries_are_warnings_and_attempts_are_debug(serve, caplog):
     caplog.set_level(logging.DEBUG)
     serve(Status(503), "Hi").client(api_key="sk-very-secret").complete("a private prompt")

@@ -79,7 +79,7 @@ class Inputs:
         self._file.seek(place.offset)
         data = self._file.read(place.size)
         if hash(data) != place.checksum:
-            raise ConfigError(f"{self._path} changed during the run. Run again to go on.")
+            raise ConfigError(f"{self._path} changed during the run. Run again.", transient=True)
         job = _job(decode(data))
         return job._replace(id=key) if job.id == "" else job
 

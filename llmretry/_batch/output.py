@@ -112,6 +112,21 @@ def review(path: Path, revise: Callable[[Json], Json | None]) -> int:
     return set_aside
 
 
+def tidy_failures(path: Path, is_open: Callable[[str], bool]) -> list[str]:
+    """Keep the latest failure of each line that is still open. Returns their ids, oldest first."""
+    latest: dict[str, Json] = {}
+    for _, row in rows_of(path, "error"):
+        if row and is_open(key := str(row["id"])):
+            latest.pop(key, None)
+            latest[key] = row
+    if latest:
+        with _replacing(path) as file:
+            file.writelines(map(encode, latest.values()))
+    else:
+        path.unlink(missing_ok=True)
+    return list(latest)
+
+
 def _rewrite(path: Path, changes: dict[int, bytes | None]) -> None:
     # What is set aside is on the disk before the output loses it.
     with (

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Unpack
 
@@ -19,7 +20,7 @@ from .._request import Request, RequestOptions, Tool, Tools
 from .._runner import TICK
 from .inputs import AUTOMATIC, Inputs, Job, digest
 from .lines import encode
-from .output import Appender, answer_row, beside, carried, failure_row, review, rows_of
+from .output import Appender, answer_row, beside, carried, failure_row, review, tidy_failures
 
 
 @dataclass(slots=True)
@@ -136,10 +137,13 @@ class _Batch:
         self._target = target
         self._inputs = Inputs(source, file, self._check)
         self._done: set[str] = set()
-        failures = rows_of(beside(target, "failed"), "error")
-        self._failed_before = {str(row["id"]) for _, row in failures if row}
+        self._failures_path = beside(target, "failed")
         superseded = review(target, self._revise)
+        self._failed_before = tidy_failures(self._failures_path, self._is_open)
         self.report = BatchReport(len(self._inputs), len(self._done), superseded=superseded)
+
+    def _is_open(self, key: str) -> bool:
+        return key in self._inputs and key not in self._done
 
     def _system_of(self, job: Job) -> str | None:
         return self._options.get("system") if job.system is None else job.system
@@ -168,10 +172,8 @@ class _Batch:
         return row if revised == row or encode(revised) == encode(row) else revised
 
     def run(self, fanout: Fanout[Job], stop_at: float) -> None:
-        failures_path = beside(self._target, "failed")
-        with Appender(self._target) as answers, Appender(failures_path) as failures:
+        with Appender(self._target) as answers, Appender(self._failures_path) as failures:
             answers.open()  # an output that cannot be written is found before anything is paid for
-            failures_path.unlink(missing_ok=True)
             try:
                 for job, result in self._results(fanout, stop_at):
                     self._record(job, result, answers, failures)
@@ -179,12 +181,13 @@ class _Batch:
                 for job, result in fanout.stop():
                     if isinstance(result, Reply | LLMError):
                         self._record(job, result, answers, failures)
+        tidy_failures(self._failures_path, self._is_open)
 
     def _results(self, fanout: Fanout[Job], stop_at: float) -> Iterator[tuple[Job, Result]]:
         """Start a call only when every answer so far is written, to bound a crash's cost."""
-        # What failed last time goes last, so that it cannot stop every run at the same place.
-        missing = (key for key in self._inputs if key not in self._done)
-        keys = iter(sorted(missing, key=self._failed_before.__contains__))
+        # What has failed goes last, and in turn, so that it cannot stop every run at one place.
+        tried = self._done | {*self._failed_before}
+        keys = chain((key for key in self._inputs if key not in tried), self._failed_before)
         while not fanout.cancelled and (left := stop_at - _clock.now()) > 0:
             if fanout.has_room() and not fanout.has_news() and (key := next(keys, None)):
                 job = self._inputs.job(key)
@@ -197,6 +200,7 @@ class _Batch:
     def _record(self, job: Job, result: Result, answers: Appender, failures: Appender) -> None:
         if isinstance(result, Reply):
             answers.add(encode(answer_row(job, self._fingerprint(job), result)))
+            self._done.add(str(job.id))
             self.report.answered += 1
         elif not isinstance(result, LLMError):
             raise result
