@@ -36,7 +36,10 @@ def check_messages(prompt: object) -> list[Json]:
     for position, message in enumerate(prompt):
         if fault := _fault_in(message):
             raise ConfigError(f"messages[{position}] {fault}.")
-    return [_copied(message) for message in prompt]
+    # Most are a role and a string, with nothing inside to copy.
+    return [
+        dict(m) if len(m) == 2 and type(m.get("content")) is str else _copied(m) for m in prompt
+    ]
 
 
 def _copied(value: Any) -> Any:
