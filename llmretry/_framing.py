@@ -112,8 +112,10 @@ class Framer:
             data = self._go_on_with_long_line(data, frames)
         elif self._tail:
             data, self._tail_size = self._tail.pop() + data, 0
-        if self._fresh and _is_document(data):
-            return [data]
+        if self._fresh and (document := _document_in(data)) is not None:
+            self._begin(data.strip(), bare=True)
+            self._emit(document, frames)
+            return []
         lines = data.splitlines()
         if lines and data[-1] not in b"\r\n" and not _DONE_LINE.fullmatch(lines[-1]):
             self._tail, self._tail_size = [lines[-1]], len(lines.pop())
@@ -162,8 +164,7 @@ class Framer:
             self._scan(data, frames)
         elif _OPENS_JSON.match(data):
             if self._fresh:
-                self._fresh, self.plain = False, bare and data.startswith(b"{")
-                self.opening = self.opening or data[:200]
+                self._begin(data, bare=bare)
             self._open_is_bare = bare
             try:
                 frame = parse_json(data)
@@ -177,6 +178,11 @@ class Framer:
             self._emit({"message": data.decode(errors="replace")}, frames)
         elif bare:
             self.opening = self.opening or data[:200]
+
+    def _begin(self, data: bytes, *, bare: bool) -> None:
+        """Note how the body's first frame opens."""
+        self._fresh, self.plain = False, bare and data.startswith(b"{")
+        self.opening = self.opening or data[:200]
 
     def _scan(self, line: bytes, frames: list[Json]) -> None:
         """Add a line to the open frame, and give out each frame that it closes."""
@@ -220,14 +226,15 @@ class Framer:
         self._is_error = False
 
 
-def _is_document(data: bytes) -> bool:
-    """Whether `data` is a whole plain answer, which need not wait for a line end or be scanned."""
+def _document_in(data: bytes) -> Json | None:
+    """The whole plain answer that `data` is, if it is one. That need not wait for a line end."""
     if not (data.lstrip().startswith(b"{") and data.rstrip().endswith(b"}")):
-        return False
+        return None
     try:
-        return isinstance(from_json(data), dict)
+        document: Json = from_json(data)
     except ValueError:
-        return False
+        return None
+    return document
 
 
 def _malformed() -> ProtocolError:
