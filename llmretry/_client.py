@@ -1,6 +1,5 @@
 """The client: settings in, calls out."""
 
-import logging
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -233,7 +232,7 @@ class Client:
             self._on_event,
             deliver=deliver,
             restart=restart,
-            retry_log_level=logging.INFO if self._progress else logging.WARNING,
+            retries_shown=self._progress,
         )
 
     def _open(self, endpoint: Endpoint) -> None:

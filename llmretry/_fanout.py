@@ -3,7 +3,6 @@
 The input is read, and events and results are delivered, on the caller's thread alone.
 """
 
-import logging
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
@@ -81,18 +80,17 @@ class Fanout(Generic[Tag]):
         self._bar = RunBar(total)
 
     def has_room(self) -> bool:
-        return self.running < self.concurrency
-
-    def has_news(self) -> bool:
-        return bool(self._inbox.items)
+        """Whether to start another call. What has already happened is dealt with first."""
+        return self.running < self.concurrency and not self._inbox.items
 
     def start(self, tag: Tag, prompt: Prompt, **options: Any) -> None:
         relay = self._inbox.put if self._on_event or self._bar else None
-        level = logging.INFO if self._bar else logging.WARNING
         try:
             # Built here, so that the caller may reuse its message list for the next prompt.
             request = Request(prompt, self._options | options)
-            call = Call(self._routes, request, relay, deliver=False, retry_log_level=level)
+            call = Call(
+                self._routes, request, relay, deliver=False, retries_shown=self._bar is not None
+            )
         except ConfigError as error:
             self._inbox.put((tag, error, [None]))
         else:
@@ -121,7 +119,7 @@ class Fanout(Generic[Tag]):
         """Cancel the calls in flight, and yield how each ended: some may have had their answer."""
         self._token.cancel()
         give_up_at = _clock.now() + TICK  # Ctrl-C may have cost us the count of one
-        while self.running > 0 and (self.has_news() or _clock.now() < give_up_at):
+        while self.running > 0 and (self._inbox.items or _clock.now() < give_up_at):
             if ended := self.wait():
                 yield ended
 
@@ -177,11 +175,10 @@ def in_order(
         if progress:
             fanout.show_progress(len(prompts) if isinstance(prompts, Sized) else None)
         while (source is not None or yielded < started) and not fanout.cancelled:
-            can_start = fanout.has_room() and started - yielded < window and not fanout.has_news()
             if yielded in finished:
                 yield _ours(finished.pop(yielded))
                 yielded += 1
-            elif source is not None and can_start:
+            elif source is not None and fanout.has_room() and started - yielded < window:
                 try:
                     prompt = next(source)
                 except StopIteration:

@@ -12,7 +12,7 @@ from ._errors import (
 from ._framing import DONE, Framer, parse_json
 from ._messages import assistant_message
 from ._protocols.base import Protocol, Target
-from ._reply import Json, Reply, ToolCall
+from ._reply import FinishReason, Json, Reply, ToolCall
 from ._request import Request
 
 # What indexing into a frame of the wrong shape raises.
@@ -68,14 +68,15 @@ class Reader:
                 "The response ended before the answer did. "
                 "If this repeats, look for a gateway or proxy that cuts long responses."
             )
-        limit = _LIMITS.get("content_filter" if draft.refusal else draft.finish_reason)
+        reason = self._finish_reason()
+        limit = _LIMITS.get(reason)
         if draft.nameless_call:
             raise BrokenToolCall("A tool call has no name. Try again.", transient=not limit)
         if not draft.payloads:
             raise self._empty(limit)
         calls = []
         for call in draft.calls:
-            if (whole := self._whole_call(call, ended_normally=self._ended_normally())) is None:
+            if (whole := self._whole_call(call, ended_normally=reason == "stop")) is None:
                 raise BrokenToolCall(
                     f"The arguments for {call.name!r} are cut off or are not a JSON object. "
                     f"{limit or 'Try again, or simplify the tool.'}",
@@ -97,8 +98,8 @@ class Reader:
             reply.finish_reason = "other"
         return reply
 
-    def _ended_normally(self) -> bool:
-        return self.draft.finish_reason == "stop" and not self.draft.refusal
+    def _finish_reason(self) -> FinishReason:
+        return "content_filter" if self.draft.refusal else self.draft.finish_reason
 
     def _whole_call(self, call: DraftCall, *, ended_normally: bool) -> ToolCall | None:
         try:
@@ -134,7 +135,7 @@ class Reader:
     def _reply(self, calls: list[ToolCall], native: object) -> Reply:
         draft = self.draft
         text = "".join(draft.texts)
-        reason = "content_filter" if draft.refusal else draft.finish_reason
+        reason = self._finish_reason()
         return Reply(
             text=text,
             reasoning="".join(draft.thoughts),

@@ -47,13 +47,14 @@ class Call:
         *,
         deliver: bool,
         restart: bool = False,
-        retry_log_level: int = logging.WARNING,
+        retries_shown: bool = False,
     ) -> None:
         self._request = request
         self._on_event = on_event
         self._deliver = deliver
         self._restart = restart
-        self._retry_log_level = retry_log_level
+        # A retry that a progress display shows would appear twice if it were also a warning.
+        self._retry_log_level = logging.INFO if retries_shown else logging.WARNING
         self._policy = routes[0].policy
         self._began = _clock.now()
         self._total_due = due_at(self._began, self._policy.total_timeout)

@@ -189,7 +189,7 @@ class _Batch:
         tried = self._done | {*self._failed_before}
         keys = chain((key for key in self._inputs if key not in tried), self._failed_before)
         while not fanout.cancelled and (left := stop_at - _clock.now()) > 0:
-            if fanout.has_room() and not fanout.has_news() and (key := next(keys, None)):
+            if fanout.has_room() and (key := next(keys, None)):
                 job = self._inputs.job(key)
                 fanout.start(job, job.prompt, system=self._system_of(job))
             elif not fanout.running:

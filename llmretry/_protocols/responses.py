@@ -81,15 +81,13 @@ def _assistant(message: Json, target: Target) -> Iterable[Json]:
     if text := text_of(message, "responses"):
         items.append({"type": "message", "role": "assistant", "content": text})
     for call in message.get("tool_calls") or ():
-        items.append(
-            {
-                "type": "function_call",
-                "call_id": portable_id(call["id"], _CALL_IDS),
-                "name": call["function"]["name"],
-                "arguments": openai.arguments(call),
-            }
-        )
+        call_id = portable_id(call["id"], _CALL_IDS)
+        items.append(_call_item(call_id, call["function"]["name"], openai.arguments(call)))
     return items
+
+
+def _call_item(call_id: str, name: str, arguments: str) -> Json:
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
 
 
 def _needs_storage(items: list[Json]) -> bool:
@@ -272,20 +270,15 @@ class ResponsesDecoder(Decoder):
         ):
             return None
         # The calls go back as we returned them, each in the place of an item that held one.
-        calls = deque(self.draft.calls)
+        calls = deque(_call_item(c.id, c.name, "".join(c.pieces) or "{}") for c in self.draft.calls)
         for position, item in enumerate(items):
             if item.get("type") == "function_call" and calls:
-                items[position] = item | _call_item(calls.popleft())
+                items[position] = item | calls.popleft()
         # What came as deltas, and never as a finished item, still belongs in the history.
         if "message" not in kinds and (text := "".join(self.draft.texts)):
             items.append({"type": "message", "role": "assistant", "content": text})
-        items += map(_call_item, calls)
+        items += calls
         return items
-
-
-def _call_item(call: DraftCall) -> Json:
-    arguments = "".join(call.pieces) or "{}"
-    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
 
 
 def _add_rest(add: Callable[[str], str], pieces: list[str], whole: str) -> None:
