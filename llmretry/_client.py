@@ -14,9 +14,9 @@ from ._base.status_line import StatusLine
 from ._batch.map import DEFAULT_CONCURRENCY, map_prompts
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._protocols.base import ProtocolName
-from ._protocols.messages import Prompt
-from ._protocols.request import Request, RequestOptions, Tools
-from ._protocols.schema import Output
+from ._protocols.requests.messages import Prompt
+from ._protocols.requests.request import Request, RequestOptions, Tools
+from ._protocols.schemas.schema import Output
 from ._providers.endpoint import Endpoint, resolve
 from ._providers.keys import ApiKey
 from ._retry.model import Model, Shared, origin_of

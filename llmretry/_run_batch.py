@@ -7,8 +7,8 @@ from typing import Any, Unpack
 from ._batch.map import DEFAULT_CONCURRENCY
 from ._batch.report import BatchReport
 from ._client import Client
-from ._protocols.request import RequestOptions, Tools
-from ._protocols.schema import Output
+from ._protocols.requests.request import RequestOptions, Tools
+from ._protocols.schemas.schema import Output
 
 __all__ = ["BatchReport", "run_batch"]
 

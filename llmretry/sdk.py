@@ -13,7 +13,7 @@ from ._http.auth import authorize
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._http.proxies import proxy_for
 from ._http.request import HttpRequest, whole
-from ._protocols.joiner import object_in
+from ._protocols.framing.joiner import object_in
 from ._relay.relay import BodyStream, Relay
 from ._relay.request import RelayedRequest, route_of
 from ._retry.runner import OnEvent, checked_on_event

@@ -14,9 +14,9 @@ from pydantic_core import from_json, to_json
 
 import llmretry
 from llmretry._http.chunks import Unchunker
-from llmretry._protocols.failures import from_status
-from llmretry._protocols.framing import TextFramer
-from llmretry._protocols.request import Request
+from llmretry._protocols.failures.reports import from_status
+from llmretry._protocols.framing.text import TextFramer
+from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 from llmretry.testing import Call, Finish, Reasoning
 from llmretry.testing._dialects import DIALECTS

@@ -11,9 +11,9 @@ import pytest
 
 import llmretry
 from llmretry import _protocols
-from llmretry._protocols.builder import ReplyBuilder
-from llmretry._protocols.reader import Reader
-from llmretry._protocols.request import Request
+from llmretry._protocols.replies.builder import ReplyBuilder
+from llmretry._protocols.replies.reader import Reader
+from llmretry._protocols.requests.request import Request
 
 PROTOCOLS = ["chat", "responses", "anthropic", "gemini"]
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)

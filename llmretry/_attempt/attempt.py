@@ -24,8 +24,8 @@ from .._base.threads import Mailbox, workers
 from .._http.request import HttpRequest
 from .._http.socket_handle import SocketHandle
 from .._http.transport import Response
-from .._protocols.failures import from_status, request_id_in
-from .._protocols.reader import ResponseReader
+from .._protocols.failures.reports import from_status, request_id_in
+from .._protocols.replies.reader import ResponseReader
 from .._providers.endpoint import Endpoint
 from .deadlines import ERROR_BODY_TIME, Deadlines
 from .monitor import monitor

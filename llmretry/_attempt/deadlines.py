@@ -15,7 +15,7 @@ from math import inf
 from .._base.errors import IdleTimeout, RequestTimeout, StartTimeout, Timeout, TotalTimeout
 from .._base.events import Phase, Waiting
 from .._base.policy import Policy
-from .._protocols.progress import ReplyProgress, Stage
+from .._protocols.replies.progress import ReplyProgress, Stage
 
 #: How long after a finish reason we wait for usage, an error or more text.
 CLOSING_TIME = 5.0

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from .._base.errors import ConfigError
 from .._base.reply import Json
-from .._protocols.messages import Prompt
+from .._protocols.requests.messages import Prompt
 from . import limits
 from .limits import RowError
 from .sources import Source

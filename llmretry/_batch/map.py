@@ -5,7 +5,7 @@ from typing import Any
 
 from .._base.errors import Cancelled, ConfigError
 from .._base.reply import Reply
-from .._protocols.messages import Prompt
+from .._protocols.requests.messages import Prompt
 from .._retry.model import Model
 from .._retry.runner import OnEvent
 from .pool import CallPool, Result

@@ -14,8 +14,8 @@ from .._base.events import LifecycleEvent, Retrying
 from .._base.reply import Reply, Usage, usage_of
 from .._base.scope import Scope
 from .._base.threads import Mailbox, workers
-from .._protocols.messages import Prompt
-from .._protocols.request import Request
+from .._protocols.requests.messages import Prompt
+from .._protocols.requests.request import Request
 from .._retry.model import Model
 from .._retry.runner import TICK, OnEvent, Runner
 from .bar import RunBar

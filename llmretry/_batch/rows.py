@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from .._base.errors import AuthError, InvalidOutput, LLMError, QuotaExceeded
 from .._base.reply import Json, Reply, Usage, usage_of
-from .._protocols.failures import is_filtered
+from .._protocols.failures.reports import is_filtered
 from .inputs import Job
 from .settings import FORMAT_VERSION, Settings
 

@@ -12,7 +12,7 @@ from .._base import clock
 from .._base.errors import Cancelled, ConfigError, LLMError
 from .._base.policy import is_finite
 from .._base.reply import Reply
-from .._protocols.body import Body
+from .._protocols.requests.body import Body
 from .._protocols.values import has_surrogate
 from .._retry.model import Model
 from .._retry.runner import OnEvent

@@ -11,8 +11,8 @@ from typing import Any
 
 from .._base.policy import is_finite
 from .._base.reply import Json
-from .._protocols.body import Body
-from .._protocols.request import Request, Tool
+from .._protocols.requests.body import Body
+from .._protocols.requests.request import Request, Tool
 from .._retry.model import Model
 from .inputs import Job, digest
 from .template import loosely

@@ -7,7 +7,7 @@ from typing import Any
 from requests import PreparedRequest
 from requests.structures import CaseInsensitiveDict
 
-from .._protocols.body import Body
+from .._protocols.requests.body import Body
 
 _URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^/?#\s]+)/?([^#]*)", re.IGNORECASE)
 

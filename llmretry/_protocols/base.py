@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .._base.reply import Json
-from .decoder import Decoder
-from .forms import Forms
-from .request import Request
-from .schema import Shape
-from .traits import Traits
+from .replies.decoder import Decoder
+from .requests.forms import Forms
+from .requests.request import Request
+from .requests.traits import Traits
+from .schemas.schema import Shape
 
 ProtocolName = Literal["chat", "responses", "anthropic", "gemini"]
 

@@ -4,9 +4,9 @@ import json
 
 from .._base.reply import Json
 from .base import schema_in_words
-from .forms import Forms
-from .request import Request, Tool
-from .traits import Traits
+from .requests.forms import Forms
+from .requests.request import Request, Tool
+from .requests.traits import Traits
 
 
 def strict_tools(request: Request, forms: Forms) -> bool:

@@ -13,8 +13,8 @@ from .._base.errors import AuthError, ConfigError, ConnectionFailed, LLMError
 from .._base.reply import Json
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
-from .._protocols.binary_framing import BinaryFramer
-from .._protocols.traits import Traits
+from .._protocols.framing.binary import BinaryFramer
+from .._protocols.requests.traits import Traits
 from .cloud import Cloud, Credentials, require, setting
 from .keys import checked_key
 from .traits import BEDROCK_FAMILIES, family_protocol

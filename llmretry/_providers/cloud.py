@@ -14,8 +14,8 @@ from .._base.reply import Json
 from .._base.threads import PerProcess
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
-from .._protocols.framing import Framer
-from .._protocols.traits import Traits
+from .._protocols.framing.text import Framer
+from .._protocols.requests.traits import Traits
 
 T = TypeVar("T")
 

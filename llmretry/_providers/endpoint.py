@@ -14,12 +14,12 @@ from .._base.version import VERSION
 from .._http.request import HttpRequest
 from .._protocols import PROTOCOLS
 from .._protocols.base import Protocol, ProtocolName
-from .._protocols.body import Body, encode, merged
-from .._protocols.builder import ReplyBuilder
-from .._protocols.forms import Forms
-from .._protocols.reader import Reader, ResponseReader
-from .._protocols.request import Request
-from .._protocols.traits import Traits
+from .._protocols.replies.builder import ReplyBuilder
+from .._protocols.replies.reader import Reader, ResponseReader
+from .._protocols.requests.body import Body, encode, merged
+from .._protocols.requests.forms import Forms
+from .._protocols.requests.request import Request
+from .._protocols.requests.traits import Traits
 from .addresses import base_of, checked_url, gemini_version, split_name
 from .cloud import Cloud
 from .keys import ApiKey, EnvironmentKey, checked_key, current_key, key_in_environment

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._protocols.base import ProtocolName
-from .._protocols.traits import Traits
+from .._protocols.requests.traits import Traits
 from .bedrock import Bedrock
 from .cloud import Cloud
 from .vertex import Vertex

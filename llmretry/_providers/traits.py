@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._protocols.base import ProtocolName
-from .._protocols.traits import Traits
+from .._protocols.requests.traits import Traits
 
 _CLAUDE = r"claude-[a-z]+-"
 _LATER = r"([5-9]|\d\d)(?!\d)"  # a version from 5 up, and not the start of a date

@@ -12,7 +12,7 @@ from .._base.reply import Json
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
 from .._protocols.gemini.request import has_version, method
-from .._protocols.traits import Traits
+from .._protocols.requests.traits import Traits
 from .cloud import Cloud, Credentials, require, setting
 from .keys import checked_key
 from .traits import VERTEX_FAMILIES, family_protocol

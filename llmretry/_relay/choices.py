@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from .._base.reply import Json
-from .._protocols.endings import Ending, ending_of
-from .._protocols.framing import TextFramer
-from .._protocols.joiner import Frame, Mark
+from .._protocols.framing.joiner import Frame, Mark
+from .._protocols.framing.text import TextFramer
+from .._protocols.replies.endings import Ending, ending_of
 from .request import RelayedRequest
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from .._protocols.joiner import object_in
+from .._protocols.framing.joiner import object_in
 
 # A data line that may be a whole event, and that no blank line follows before the next data line
 # or the end. It opens with a literal, and not with "^", because that is much quicker to find.

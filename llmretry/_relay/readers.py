@@ -10,12 +10,12 @@ from .._base.errors import (
     TruncatedStream,
 )
 from .._base.reply import Json, Reply, Usage
-from .._protocols.builder import ReplyBuilder
-from .._protocols.endings import Ending
-from .._protocols.failures import from_report
-from .._protocols.joiner import object_in, too_large
-from .._protocols.progress import ReplyProgress
-from .._protocols.reader import MAX_RESPONSE, Reader
+from .._protocols.failures.reports import from_report
+from .._protocols.framing.joiner import object_in, too_large
+from .._protocols.replies.builder import ReplyBuilder
+from .._protocols.replies.endings import Ending
+from .._protocols.replies.progress import ReplyProgress
+from .._protocols.replies.reader import MAX_RESPONSE, Reader
 from .._providers.endpoint import Endpoint
 from .choices import AllChoices
 from .events import EventCutter, end_mark_at

@@ -24,9 +24,9 @@ from .._base.status_line import StatusLine
 from .._http.options import ConnectionOptions
 from .._http.request import HttpRequest, split_url
 from .._protocols.base import ProtocolName
-from .._protocols.body import Body
-from .._protocols.reader import ResponseReader
-from .._protocols.request import Request
+from .._protocols.replies.reader import ResponseReader
+from .._protocols.requests.body import Body
+from .._protocols.requests.request import Request
 from .._providers.endpoint import Endpoint, resolve
 from .._retry.model import Model, Shared, account_headers
 from .._retry.runner import OnEvent, Runner

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._base.reply import Json
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .._retry.overlap import PROVIDER_TOOL_FIELDS
 from .._retry.sending import STATE_FIELDS
 

@@ -5,8 +5,8 @@ from math import inf
 
 from .._base.errors import LLMError
 from .._base.policy import Policy
-from .._protocols.body import Body
-from .._protocols.request import Request
+from .._protocols.requests.body import Body
+from .._protocols.requests.request import Request
 from .model import Model
 from .pacer import Turn
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from .._attempt.deadlines import due_at
 from .._base.errors import ConfigError, LLMError, ProviderError
 from .._base.policy import Policy, backoff
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .candidate import Candidate
 from .model import Model
 

@@ -14,8 +14,8 @@ from .._http.options import ConnectionOptions
 from .._http.request import HttpRequest
 from .._http.socket_handle import SocketHandle
 from .._http.transport import Response, Transport
-from .._protocols.body import Body, merged
-from .._protocols.request import Request
+from .._protocols.requests.body import Body, merged
+from .._protocols.requests.request import Request
 from .._providers.endpoint import Endpoint
 from .health import Health
 from .latency import Latency

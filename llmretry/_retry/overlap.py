@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from .._protocols.request import Request, Tool
+from .._protocols.requests.request import Request, Tool
 from .candidate import Candidate
 from .fallbacks import FallbackQueue, free_at, is_fresh
 from .latency import MARGIN

@@ -9,7 +9,7 @@ from .._base.errors import Cancelled, LLMError
 from .._base.events import AttemptStarted
 from .._base.reply import Reply
 from .._base.threads import Mailbox
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .candidate import Candidate
 from .fallbacks import WORTH_WAITING, FallbackQueue
 from .overlap import next_overlap

@@ -11,7 +11,7 @@ from .._base.errors import Cancelled, LLMError
 from .._base.events import CallEnded, Retrying
 from .._base.reply import AttemptRecord, Reply, usage_of
 from .._base.text import one_line
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .._providers.endpoint import Endpoint
 from .model import Model
 from .tracing import Span, start_span

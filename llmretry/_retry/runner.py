@@ -43,7 +43,7 @@ from .._base.events import (
 from .._base.reply import Reply
 from .._base.scope import Scope
 from .._base.threads import Mailbox, check_threads_can_run
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .candidate import Candidate
 from .fallbacks import FallbackQueue
 from .model import Model

@@ -21,8 +21,8 @@ from .._base.errors import (
 from .._base.policy import Policy
 from .._base.threads import Mailbox
 from .._http.request import HttpRequest
-from .._protocols.failures import is_filtered
-from .._protocols.request import Request
+from .._protocols.failures.reports import is_filtered
+from .._protocols.requests.request import Request
 from .candidate import Candidate
 from .fallbacks import hint_of, is_too_long
 from .report import log_health

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base.errors import ConfigError
 from .._base.policy import POLICY_FIELDS
-from .._protocols.body import merged
+from .._protocols.requests.body import merged
 from .._providers.endpoint import Endpoint, resolve
 from .._providers.keys import checked_headers
 from .model import Model

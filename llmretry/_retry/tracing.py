@@ -11,7 +11,7 @@ from .._base.errors import Cancelled, LLMError
 from .._base.events import CallEnded
 from .._base.reply import AttemptRecord, Reply
 from .._base.version import VERSION
-from .._protocols.request import Request
+from .._protocols.requests.request import Request
 from .model import Model
 
 # The providers that the conventions call by another name than we do.

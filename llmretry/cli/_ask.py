@@ -8,7 +8,7 @@ import sys
 
 from .. import ConfigError, TotalTimeout
 from .._base import clock
-from .._protocols.schema import shape_of
+from .._protocols.schemas.schema import shape_of
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import OK, Answer, say
 

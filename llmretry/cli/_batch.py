@@ -11,7 +11,7 @@ from .. import BatchReport, CancelToken
 from .._batch.map import DEFAULT_CONCURRENCY
 from .._batch.report import blank_lines, summary
 from .._batch.run import Batch, RunOptions
-from .._protocols.body import Body
+from .._protocols.requests.body import Body
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import FAILED, INTERRUPTED, OK, TRY_AGAIN, Answer, say
 

@@ -9,8 +9,8 @@ from .. import Client, ConfigError, Policy
 from .._base.policy import POLICY_FIELDS
 from .._batch.template import read_text
 from .._protocols.base import ProtocolName
-from .._protocols.request import Effort
-from .._protocols.schema import shape_of
+from .._protocols.requests.request import Effort
+from .._protocols.schemas.schema import shape_of
 from .._providers.keys import EnvironmentKey
 
 _CLIENT_FLAGS = ("model", "protocol", "base_url", "fallbacks", "streaming", *POLICY_FIELDS)

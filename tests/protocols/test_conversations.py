@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 import llmretry
-from llmretry._protocols.request import Request
+from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 from llmretry.testing import Call, Reasoning, Status
 

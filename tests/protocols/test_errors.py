@@ -14,7 +14,7 @@ from llmretry import (
     QuotaExceeded,
     RateLimited,
 )
-from llmretry._protocols.failures import from_report, from_status, is_filtered
+from llmretry._protocols.failures.reports import from_report, from_status, is_filtered
 from llmretry.testing import Cut, Error, Status
 
 from ..support import both_modes, every_protocol, failure_of, read, sse

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llmretry
-from llmretry._protocols.framing import TextFramer
-from llmretry._protocols.joiner import Mark
+from llmretry._protocols.framing.joiner import Mark
+from llmretry._protocols.framing.text import TextFramer
 from llmretry.testing import Call, Finish, Reasoning, Stall
 from llmretry.testing._dialects import DIALECTS
 

@@ -14,7 +14,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel, Strict
 
 import llmretry
-from llmretry._protocols.schema import correction, shape_of, tool_shape
+from llmretry._protocols.schemas.schema import correction, shape_of, tool_shape
 from llmretry.testing import Call, Finish
 
 from ..support import both_modes, every_protocol, failure_of

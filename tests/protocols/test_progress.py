@@ -7,7 +7,7 @@ import pytest
 import llmretry
 from llmretry._attempt.deadlines import CLOSING_TIME, DRAINING_TIME, Deadlines, DeadlineState
 from llmretry._base.policy import Policy
-from llmretry._protocols.progress import ReplyProgress, Stage, Stop
+from llmretry._protocols.replies.progress import ReplyProgress, Stage, Stop
 from llmretry.testing import Call, Reasoning
 from llmretry.testing._dialects import DIALECTS
 

@@ -16,7 +16,7 @@ from llmretry import (
     Reply,
     TruncatedStream,
 )
-from llmretry._protocols.failures import is_filtered
+from llmretry._protocols.failures.reports import is_filtered
 from llmretry.testing import Call, Finish, Reasoning
 from llmretry.testing._dialects import DIALECTS
 

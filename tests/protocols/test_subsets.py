@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field, HttpUrl
 from typing_extensions import TypedDict
 
 import llmretry
-from llmretry._protocols.schema import shape_of
-from llmretry._protocols.subschemas import within
+from llmretry._protocols.schemas.schema import shape_of
+from llmretry._protocols.schemas.subschemas import within
 
 from .test_output import Mood, Tree, parse, refusal
 

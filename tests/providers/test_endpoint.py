@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from llmretry import Client, ConfigError
-from llmretry._protocols.request import Request
+from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 from llmretry.testing import Status
 

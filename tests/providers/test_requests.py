@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 import llmretry
 from llmretry import ConfigError
-from llmretry._protocols.messages import assistant_message
-from llmretry._protocols.request import Request
+from llmretry._protocols.requests.messages import assistant_message
+from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 
 HI = {"role": "user", "content": "Hi"}

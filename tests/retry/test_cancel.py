@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 
 import llmretry
-from llmretry._protocols.request import Request
+from llmretry._protocols.requests.request import Request
 from llmretry._retry.runner import Runner
 from llmretry.testing import Hang, Pause, ScriptedProvider, Stall, Status
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from ..._base.reply import Json, Usage, total
-from ..builder import ReplyBuilder
-from ..calls import PendingCall
-from ..decoder import Decoder
-from ..endings import ending_of
-from ..request import Request
+from ..replies.builder import ReplyBuilder
+from ..replies.calls import PendingCall
+from ..replies.decoder import Decoder
+from ..replies.endings import ending_of
+from ..requests.request import Request
 from ..values import excerpt, parse_json
 
 # How the types of the blocks that we know end.

@@ -5,8 +5,8 @@ from base64 import b64decode
 from ..._base.errors import ConfigError
 from ..._base.reply import Json
 from ..base import BUDGETS, present, schema_in_words
-from ..forms import Forms
-from ..messages import (
+from ..requests.forms import Forms
+from ..requests.messages import (
     SYSTEM_ROLES,
     calls_of,
     cannot_carry,
@@ -16,8 +16,8 @@ from ..messages import (
     portable_id,
     text_of,
 )
-from ..request import Request, Tool
-from ..traits import Traits
+from ..requests.request import Request, Tool
+from ..requests.traits import Traits
 
 _CALL_IDS = r"[a-zA-Z0-9_-]+"
 _MODES = {"auto": "auto", "none": "none", "required": "any"}

@@ -2,9 +2,9 @@
 
 from ..._base.errors import LLMError
 from ..._base.reply import Json
-from ..builder import ReplyBuilder
-from ..calls import PendingCall
-from ..decoder import cannot_return, nameless_call
+from ..replies.builder import ReplyBuilder
+from ..replies.calls import PendingCall
+from ..replies.decoder import cannot_return, nameless_call
 
 
 class CallDeltas:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from ..._base.errors import ProtocolError
-from ..builder import ReplyBuilder
-from ..repeats import check_for_repeats, is_cumulative
+from ..replies.builder import ReplyBuilder
+from ..replies.repeats import check_for_repeats, is_cumulative
 
 _OPEN, _CLOSE = "<think>", "</think>"
 

@@ -7,13 +7,13 @@ from ..._base.errors import LLMError
 from ..._base.reply import Json, Usage
 from .. import openai
 from ..base import present
-from ..builder import ReplyBuilder
-from ..calls import PendingCall
-from ..decoder import Decoder
-from ..endings import NORMAL, ending_of
-from ..failures import from_report, is_report
-from ..repeats import unseen
-from ..request import Request
+from ..failures.reports import from_report, is_report
+from ..replies.builder import ReplyBuilder
+from ..replies.calls import PendingCall
+from ..replies.decoder import Decoder
+from ..replies.endings import NORMAL, ending_of
+from ..replies.repeats import unseen
+from ..requests.request import Request
 from ..values import json_text
 from .calls import CallDeltas
 from .content import MessageTexts, ThinkTags

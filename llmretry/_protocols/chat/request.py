@@ -3,8 +3,8 @@
 from ..._base.reply import Json
 from .. import openai
 from ..base import present
-from ..forms import Forms
-from ..messages import (
+from ..requests.forms import Forms
+from ..requests.messages import (
     NATIVE_KEY,
     USER_PARTS,
     cannot_carry,
@@ -14,8 +14,8 @@ from ..messages import (
     parts_of,
     portable_id,
 )
-from ..request import TOOL_MODES, Request, Tool
-from ..traits import Traits
+from ..requests.request import TOOL_MODES, Request, Tool
+from ..requests.traits import Traits
 
 _OTHER_PARTS = {"text", "refusal", "thinking"}
 

@@ -6,12 +6,12 @@ from typing import Any
 from ..._base.errors import LLMError
 from ..._base.reply import Json, Usage, total
 from ..base import present
-from ..builder import ReplyBuilder
-from ..calls import PendingCall
-from ..decoder import Decoder, nameless_call
-from ..endings import Ending, ending_of
-from ..failures import from_report
-from ..request import Request
+from ..failures.reports import from_report
+from ..replies.builder import ReplyBuilder
+from ..replies.calls import PendingCall
+from ..replies.decoder import Decoder, nameless_call
+from ..replies.endings import Ending, ending_of
+from ..requests.request import Request
 
 _TEXT_KEYS = {"text", "thought"}
 _PROVIDER_TOOLS = {"executableCode", "codeExecutionResult", "toolCall", "toolResponse"}

@@ -6,8 +6,8 @@ from urllib.parse import quote, urlsplit
 from ..._base.errors import ConfigError
 from ..._base.reply import Json
 from ..base import BUDGETS, present, schema_in_words
-from ..forms import Forms
-from ..messages import (
+from ..requests.forms import Forms
+from ..requests.messages import (
     SYSTEM_ROLES,
     calls_of,
     cannot_carry,
@@ -16,8 +16,8 @@ from ..messages import (
     parts_of,
     text_of,
 )
-from ..request import Request, Tool
-from ..traits import Traits
+from ..requests.request import Request, Tool
+from ..requests.traits import Traits
 
 # Google's stand-in for the signature of a call that another model made.
 _NO_SIGNATURE = "skip_thought_signature_validator"

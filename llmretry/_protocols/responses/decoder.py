@@ -6,13 +6,13 @@ from itertools import groupby
 from ..._base.errors import LLMError
 from ..._base.reply import Json, Usage
 from .. import openai
-from ..builder import ReplyBuilder
-from ..calls import PendingCall
-from ..decoder import Decoder, cannot_return
-from ..endings import NORMAL, Ending, ending_of
-from ..failures import from_report
-from ..repeats import unseen
-from ..request import Request
+from ..failures.reports import from_report
+from ..replies.builder import ReplyBuilder
+from ..replies.calls import PendingCall
+from ..replies.decoder import Decoder, cannot_return
+from ..replies.endings import NORMAL, Ending, ending_of
+from ..replies.repeats import unseen
+from ..requests.request import Request
 from ..values import json_safe, json_text, parse_json
 from .request import call_item
 

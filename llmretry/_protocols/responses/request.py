@@ -6,8 +6,8 @@ from ..._base.errors import ConfigError
 from ..._base.reply import Json
 from .. import openai
 from ..base import present
-from ..forms import Forms
-from ..messages import (
+from ..requests.forms import Forms
+from ..requests.messages import (
     cannot_carry,
     image_of,
     media_of,
@@ -16,8 +16,8 @@ from ..messages import (
     portable_id,
     text_of,
 )
-from ..request import TOOL_MODES, Request, Tool
-from ..traits import Traits
+from ..requests.request import TOOL_MODES, Request, Tool
+from ..requests.traits import Traits
 
 _CALL_IDS = r".{1,64}"
 

@@ -9,7 +9,7 @@ import pytest
 
 import llmretry
 from llmretry import Client
-from llmretry._protocols.request import Request
+from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 from llmretry.testing import (
     Call,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from .._base.errors import ProtocolError
+from ..._base.errors import ProtocolError
 
 #: A piece that is longer than this does not repeat the ones before it by chance.
 _LONG = 12

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._base.reply import Json
+from ..._base.reply import Json
 from .subschemas import combined, references, with_children
 
 

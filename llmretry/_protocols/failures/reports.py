@@ -11,10 +11,10 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from .._base.errors import BadRequest, LLMError, ProtocolError, ProviderError, is_transient_status
-from .._base.reply import Json
+from ..._base.errors import BadRequest, LLMError, ProtocolError, ProviderError, is_transient_status
+from ..._base.reply import Json
+from ..values import excerpt, parse_json
 from . import causes
-from .values import excerpt, parse_json
 
 _REQUEST_ID_HEADERS = (
     *("x-request-id", "request-id", "x-generation-id"),

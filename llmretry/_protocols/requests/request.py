@@ -5,12 +5,12 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
 
-from .._base.cancel import CancelToken
-from .._base.errors import ConfigError, InvalidOutput
-from .._base.policy import check_names, is_finite
-from .._base.reply import Json, Reply
+from ..._base.cancel import CancelToken
+from ..._base.errors import ConfigError, InvalidOutput
+from ..._base.policy import check_names, is_finite
+from ..._base.reply import Json, Reply
+from ..schemas.schema import Shape, correction, shape_of, tool_shape
 from .messages import Prompt, check_messages
-from .schema import Shape, correction, shape_of, tool_shape
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Tools = Sequence[Mapping[str, Any] | type]

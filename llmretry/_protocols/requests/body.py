@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from .._base.reply import Json
+from ..._base.reply import Json
 
 _LONG = 1 << 20
 _SLICE = 1 << 18

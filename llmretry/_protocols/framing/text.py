@@ -16,10 +16,10 @@ from functools import lru_cache
 
 from sseclient import SSEClient
 
-from .._base.errors import ProtocolError
-from .endings import reads_as_failure
+from ..._base.errors import ProtocolError
+from ..replies.endings import reads_as_failure
+from ..values import parse_json as parse_json
 from .joiner import HEARTBEAT, Frame, JsonJoiner, Mark, object_in
-from .values import parse_json as parse_json
 
 # What servers send while a request waits, before they show the form of the body.
 _PREAMBLE = re.compile(rb"\A(?:\s++|\xef\xbb\xbf|:[^\r\n]*+[\r\n])*+")

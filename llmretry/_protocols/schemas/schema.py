@@ -17,9 +17,9 @@ from pydantic_core import (
     to_json,
 )
 
-from .._base.errors import ConfigError, InvalidOutput
-from .._base.reply import Json, Reply
-from .._base.text import one_line
+from ..._base.errors import ConfigError, InvalidOutput
+from ..._base.reply import Json, Reply
+from ..._base.text import one_line
 from .subschemas import with_root_inlined, within
 from .subsets import ANTHROPIC, GEMINI, OPENAI, Rewrite
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base.reply import Json
+from ..._base.reply import Json
 
 DEFS = "#/$defs/"
 #: Keywords that describe a value, and rule nothing out.

@@ -6,10 +6,10 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from .._base.errors import TruncatedStream
-from .._base.reply import Json
-from .framing import TextFramer
+from ..._base.errors import TruncatedStream
+from ..._base.reply import Json
 from .joiner import Frame, Mark, object_in
+from .text import TextFramer
 
 # A message begins with its length, whose first byte is 0 or 1. No text begins so.
 _TEXT_STARTS = {*b"\t\r\n\xef", *range(0x20, 0x7F)}

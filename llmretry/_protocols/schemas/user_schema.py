@@ -20,9 +20,9 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
-from .._base.errors import ConfigError
-from .._base.reply import Json
-from .._base.text import one_line
+from ..._base.errors import ConfigError
+from ..._base.reply import Json
+from ..._base.text import one_line
 from .subschemas import ANNOTATIONS, DEFS, with_children
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")

@@ -3,15 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 
-from .._base.errors import BrokenToolCall, LLMError
-from .._base.reply import Json, Usage
+from ..._base.errors import BrokenToolCall, LLMError
+from ..._base.reply import Json, Usage
+from ..failures.reports import from_report, is_report
+from ..framing.joiner import HEARTBEAT
+from ..requests.request import Request
+from ..values import excerpt, json_safe
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import reads_as_failure
-from .failures import from_report, is_report
-from .joiner import HEARTBEAT
-from .request import Request
-from .values import excerpt, json_safe
 
 # A frame with no content is harmless if its type or one of its keys says that it is a heartbeat or
 # a bill, or if it has only the keys that every frame has.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._base.errors import (
+from ..._base.errors import (
     BadRequest,
     BrokenToolCall,
     ContextOverflow,
@@ -13,14 +13,14 @@ from .._base.errors import (
     ProviderError,
     TruncatedStream,
 )
-from .._base.reply import FinishReason, Json
+from ..._base.reply import FinishReason, Json
+from ..requests.request import Request
+from ..values import excerpt
 from .builder import ReplyBuilder
 from .calls import PendingCall, distinct
 from .decoder import Decoder
 from .endings import NORMAL, Ending
 from .repeats import check_for_repeats
-from .request import Request
-from .values import excerpt
 
 _FINISH_REASONS: dict[Ending | None, FinishReason] = {
     Ending.STOP: "stop",

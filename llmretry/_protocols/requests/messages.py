@@ -15,8 +15,8 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from .._base.errors import ConfigError
-from .._base.reply import Json, ToolCall
+from ..._base.errors import ConfigError
+from ..._base.reply import Json, ToolCall
 
 Prompt = str | Sequence[Mapping[str, Any]]
 

@@ -8,7 +8,7 @@ wording anywhere in the message. Letter case never matters.
 import re
 from typing import NamedTuple
 
-from .._base.errors import (
+from ..._base.errors import (
     AuthError,
     BadRequest,
     BrokenToolCall,

@@ -7,13 +7,13 @@ delivered at once, but is no progress.
 from collections.abc import Sequence
 from zlib import crc32
 
-from .._base.errors import TruncatedStream
-from .._base.events import Payload, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStart
+from ..._base.errors import TruncatedStream
+from ..._base.events import Payload, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStart
+from ..requests.messages import made_up_id
+from ..values import has_surrogate, json_safe, json_text
 from .calls import PendingCall, distinct
 from .endings import NORMAL, Ending, ending_of
-from .messages import made_up_id
 from .progress import ReplyProgress
-from .values import has_surrogate, json_safe, json_text
 
 
 class ReplyBuilder:

@@ -8,21 +8,21 @@ import re
 import typing
 from collections.abc import Iterable, Sequence
 
-from .._base.errors import ConnectionFailed, LLMError, ProtocolError, TruncatedStream
-from .._base.reply import Json, Reply, ToolCall
+from ..._base.errors import ConnectionFailed, LLMError, ProtocolError, TruncatedStream
+from ..._base.reply import Json, Reply, ToolCall
+from ..base import Protocol
+from ..failures.reports import from_report
+from ..framing.joiner import Frame, Mark, malformed, too_large
+from ..framing.text import Framer, TextFramer
+from ..requests.messages import assistant_message
+from ..requests.request import Request
+from ..requests.traits import Traits
+from ..values import excerpt, json_safe
 from .acceptance import accepted_calls, finish_reason, whole_calls
-from .base import Protocol
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import Ending
-from .failures import from_report
-from .framing import Framer, TextFramer
-from .joiner import Frame, Mark, malformed, too_large
-from .messages import assistant_message
 from .progress import ReplyProgress, Stop
-from .request import Request
-from .traits import Traits
-from .values import excerpt, json_safe
 
 MAX_RESPONSE = 256 << 20
 

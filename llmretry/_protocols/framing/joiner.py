@@ -10,9 +10,9 @@ from enum import Enum
 
 from pydantic_core import from_json
 
-from .._base.errors import LLMError, ProtocolError
-from .._base.reply import Json
-from .values import excerpt, parse_json
+from ..._base.errors import LLMError, ProtocolError
+from ..._base.reply import Json
+from ..values import excerpt, parse_json
 
 MAX_EVENT = 32 << 20
 

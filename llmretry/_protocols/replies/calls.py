@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from .._base.reply import Json
-from .values import json_safe, parse_json
+from ..._base.reply import Json
+from ..values import json_safe, parse_json
 
 #: Deeper arguments would overflow the stack of code that copies, stores or sends them.
 MAX_DEPTH = 100

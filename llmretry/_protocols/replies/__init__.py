@@ -1,0 +1,1 @@
+"""JSON objects in, and a whole reply or an error out."""

@@ -1,0 +1,1 @@
+"""A call's arguments, and what every protocol needs to write them as a body."""

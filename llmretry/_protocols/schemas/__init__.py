@@ -1,0 +1,1 @@
+"""JSON Schemas: what each vendor accepts, and the check of a typed answer."""
