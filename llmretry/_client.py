@@ -11,17 +11,17 @@ from ._base.events import Done
 from ._base.policy import Policy, PolicyOptions, check_names
 from ._base.reply import Reply
 from ._base.status_line import StatusLine
-from ._batch.map import DEFAULT_CONCURRENCY, map_prompts
+from ._call.model import Model, Shared, origin_of
+from ._call.runner import OnEvent, Runner, checked_on_event
+from ._call.settings import Fallback, checked_fallback, configured, fallback_model
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
+from ._map.map import DEFAULT_CONCURRENCY, map_prompts
 from ._protocols.base import ProtocolName
 from ._protocols.requests.messages import Prompt
 from ._protocols.requests.request import Request, RequestOptions, Tools
 from ._protocols.schemas.schema import Output
 from ._providers.endpoint import Endpoint, resolve
 from ._providers.keys import ApiKey
-from ._retry.model import Model, Shared, origin_of
-from ._retry.runner import OnEvent, Runner, checked_on_event
-from ._retry.settings import Fallback, checked_fallback, configured, fallback_model
 from ._stream import Stream
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from ._batch.map import DEFAULT_CONCURRENCY
-from ._batch.report import BatchReport
 from ._client import Client
+from ._jobs.report import BatchReport
+from ._map.map import DEFAULT_CONCURRENCY
 from ._protocols.requests.request import RequestOptions, Tools
 from ._protocols.schemas.schema import Output
 
@@ -47,7 +47,7 @@ def run_batch(
     :raises LLMError: A failure that met every line stopped the run, such as a bad key or an outage.
     :raises OSError: The output could not be written.
     """
-    from ._batch.run import Batch, RunOptions  # slow to import, and most programs run no batch
+    from ._jobs.run import Batch, RunOptions  # slow to import, and most programs run no batch
 
     run_options = RunOptions(
         source=input_path,

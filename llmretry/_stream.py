@@ -8,7 +8,7 @@ from ._base.errors import ConfigError, LLMError
 from ._base.events import Done, Event, Payload, TextDelta
 from ._base.reply import Parsed, Reply
 from ._base.status_line import StatusLine
-from ._retry.runner import Runner
+from ._call.runner import Runner
 
 
 class Stream(Generic[Parsed]):

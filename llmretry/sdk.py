@@ -9,6 +9,7 @@ import httpx2
 from ._base.errors import LLMError, Timeout
 from ._base.policy import POLICY_FIELDS, PolicyOptions, check_names
 from ._base.threads import PerProcess
+from ._call.runner import OnEvent, checked_on_event
 from ._http.auth import authorize
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._http.proxies import proxy_for
@@ -16,7 +17,6 @@ from ._http.request import HttpRequest, whole
 from ._protocols.framing.joiner import object_in
 from ._relay.relay import BodyStream, Relay
 from ._relay.request import RelayedRequest, route_of
-from ._retry.runner import OnEvent, checked_on_event
 
 __all__ = ["http_client"]
 

@@ -16,7 +16,7 @@ from ._base.errors import Cancelled, ConfigError, LLMError
 from ._base.events import Done, Event, Payload, ReasoningDelta, ToolCallDelta, Waiting
 from ._base.reply import Json, Reply
 from ._base.threads import this_process
-from ._retry.report import log_fields
+from ._call.report import log_fields
 from ._stream import Stream
 
 __all__ = ["EventStream"]

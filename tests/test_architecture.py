@@ -15,7 +15,18 @@ from llmretry._base.policy import PolicyOptions
 
 PACKAGE = Path(llmretry.__file__).parent
 # From the bottom up. A folder imports only from itself and the folders before it.
-FOLDERS = ["_base", "_protocols", "_http", "_providers", "_attempt", "_retry", "_relay", "_batch"]
+FOLDERS = [
+    "_base",
+    "_protocols",
+    "_http",
+    "_providers",
+    "_attempt",
+    "_memory",
+    "_call",
+    "_relay",
+    "_map",
+    "_jobs",
+]
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 

@@ -21,6 +21,8 @@ from .._base.errors import (
 from .._base.events import Done
 from .._base.policy import Policy
 from .._base.status_line import StatusLine
+from .._call.model import Model, Shared, account_headers
+from .._call.runner import OnEvent, Runner
 from .._http.options import ConnectionOptions
 from .._http.request import HttpRequest, split_url
 from .._protocols.base import ProtocolName
@@ -28,8 +30,6 @@ from .._protocols.replies.reader import ResponseReader
 from .._protocols.requests.body import Body
 from .._protocols.requests.request import Request
 from .._providers.endpoint import Endpoint, resolve
-from .._retry.model import Model, Shared, account_headers
-from .._retry.runner import OnEvent, Runner
 from .readers import DocumentReader, LastPiece, PlainReader, StreamReader
 from .request import RelayedRequest
 

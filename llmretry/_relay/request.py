@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._base.reply import Json
+from .._call.overlap import PROVIDER_TOOL_FIELDS
+from .._call.sending import STATE_FIELDS
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
 from .._protocols.requests.request import Request
-from .._retry.overlap import PROVIDER_TOOL_FIELDS
-from .._retry.sending import STATE_FIELDS
 
 #: The end of each path that we relay: its protocol, and whether it generates an answer.
 _PATHS: dict[str, tuple[ProtocolName, bool]] = {

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from .. import BatchReport, CancelToken
-from .._batch.map import DEFAULT_CONCURRENCY
-from .._batch.report import blank_lines, summary
-from .._batch.run import Batch, RunOptions
+from .._jobs.report import blank_lines, summary
+from .._jobs.run import Batch, RunOptions
+from .._map.map import DEFAULT_CONCURRENCY
 from .._protocols.requests.body import Body
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import FAILED, INTERRUPTED, OK, TRY_AGAIN, Answer, say

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from .. import Client, ConfigError, Policy
 from .._base.policy import POLICY_FIELDS
-from .._batch.template import read_text
+from .._jobs.inputs.template import read_text
 from .._protocols.base import ProtocolName
 from .._protocols.requests.request import Effort
 from .._protocols.schemas.schema import shape_of

@@ -1,0 +1,1 @@
+"""One call: the routing rules, and the runner that drives them."""

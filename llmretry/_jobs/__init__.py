@@ -1,0 +1,1 @@
+"""A job on disk, which can be stopped at any moment and run again."""

@@ -1,0 +1,1 @@
+"""What is known of a model: its health, its start times and its limits."""
