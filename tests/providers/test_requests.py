@@ -241,3 +241,10 @@ def test_flex_is_asked_for_as_each_provider_wants_it():
 def test_flex_is_an_error_where_there_is_none(model, protocol):
     with pytest.raises(ConfigError, match="no flex tier"):
         body_for(model, "Hi", protocol, flex=True)
+
+
+def test_priority_is_checked_and_is_not_sent():
+    assert body_for("openai:m", priority="low") == body_for("openai:m")
+    assert [Request("Hi", given).priority for given in ({}, {"priority": "low"})] == [None, "low"]
+    with pytest.raises(ConfigError, match='"normal" or "low"'):
+        Request("Hi", {"priority": "high"})

@@ -13,6 +13,7 @@ from ..schemas.schema import Shape, correction, shape_of, tool_shape
 from .messages import Prompt, check_messages
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Priority = Literal["normal", "low"]
 Tools = Sequence[Mapping[str, Any] | type]
 TOOL_MODES = ("auto", "none", "required")
 
@@ -28,6 +29,7 @@ class RequestOptions(TypedDict, total=False):
     reasoning: Effort | bool | None
     extra_body: Mapping[str, Any] | None
     flex: bool | None
+    priority: Priority | None
     reask: int | None
     cancel: CancelToken | None
 
@@ -70,6 +72,8 @@ class Request:
         self.extra_body: Mapping[str, Any] = get("extra_body") or {}
         #: Whether to ask for the provider's half-price tier.
         self.flex = bool(get("flex"))
+        #: None leaves it to the client. It decides when the request is sent, and is not in it.
+        self.priority: Priority | None = get("priority")
         #: How many times an invalid typed answer may be sent back to be corrected.
         self.reask: int = get("reask") or 0
         self.cancel: CancelToken | None = get("cancel")
@@ -112,6 +116,8 @@ def _check(options: Mapping[str, Any]) -> None:
             raise ConfigError(f"{name} must be a number, not {value!r}.")
         if name == "seed" and type(value) is not int:
             raise ConfigError(f"seed must be a whole number, not {value!r}.")
+        if name == "priority" and value not in get_args(Priority):
+            raise ConfigError(f'priority must be "normal" or "low", not {value!r}.')
         if name == "tools" and not isinstance(value, list | tuple):
             raise ConfigError(f"tools must be a list, not {type(value).__name__}.")
 
