@@ -26,6 +26,8 @@ _SHARED_SEARCH_TIME = 1.0
 class Cloud(ABC):
     """One account at one cloud. It is immutable, and pickles without its credentials."""
 
+    credentials: "Credentials[Any]"
+
     @classmethod
     @abstractmethod
     def from_environment(cls, base: SplitResult | None, *, has_key: bool) -> Self:
@@ -65,6 +67,11 @@ class Credentials(Generic[T]):
         self._explain = explain
         self._found = PerProcess(find)
         self._lock = PerProcess(threading.Lock)
+        self._were_refused = False
+
+    def renew(self) -> None:
+        """Make the next use find them anew, since a server has refused them."""
+        self._were_refused = True
 
     def use(self, action: Callable[[T], Any]) -> Any:
         """Run `action`, which may refresh them. Attempts that start together share one refresh."""
@@ -72,13 +79,18 @@ class Credentials(Generic[T]):
         is_locked = lock.acquire(timeout=_SHARED_SEARCH_TIME)
         if not is_locked:  # its holder may have hung, so later attempts get a new lock
             self._lock.take()
+        renews = self._were_refused
         try:
+            if renews:
+                self._found.take()
             return action(self._found.get())
         except LLMError:
             raise
         except Exception as error:
             failure = self._explain(error)
         finally:
+            if renews:  # cleared last, as the refusals that came meanwhile were of the old ones
+                self._were_refused = False
             if is_locked:
                 lock.release()
         raise failure  # with no cause, because a library's message and frames can hold secrets

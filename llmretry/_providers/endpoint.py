@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import SplitResult, quote, urlunsplit
 
-from .._base.errors import ConfigError
+from .._base.errors import ConfigError, LLMError
 from .._base.policy import check_names
 from .._base.reply import Json
 from .._base.version import VERSION
@@ -22,7 +22,14 @@ from .._protocols.requests.request import Request
 from .._protocols.requests.traits import Traits
 from .addresses import base_of, checked_url, gemini_version, split_name
 from .cloud import Cloud
-from .keys import ApiKey, EnvironmentKey, checked_key, current_key, key_in_environment
+from .keys import (
+    ApiKey,
+    EnvironmentKey,
+    checked_key,
+    current_key,
+    key_in_environment,
+    refuses_the_key,
+)
 from .rows import PROVIDERS, Provider, provider_at
 from .traits import traits_of
 
@@ -137,6 +144,15 @@ class Endpoint:
         if self.cloud and "authorization" not in outgoing.headers:
             self.cloud.authorize(outgoing)
         return outgoing
+
+    def renew(self, error: LLMError) -> bool:
+        """Whether `error` refuses a credential that the next `outgoing` will now get anew."""
+        if not refuses_the_key(error) or self.extra_headers.keys() >= set(self.key_headers):
+            return False
+        if self.cloud and self.key is None:
+            self.cloud.credentials.renew()
+            return True
+        return callable(self.key) and not isinstance(self.key, EnvironmentKey)
 
     def _headers(self) -> dict[str, str]:
         """The headers for one attempt. A key that is a function is asked for anew."""

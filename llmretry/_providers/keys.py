@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .._base.errors import ConfigError
+from .._base.errors import AuthError, ConfigError, LLMError
+from .._protocols.failures.causes import BAD_KEY
 
 ApiKey = str | Callable[[], str]
 
@@ -60,6 +61,15 @@ def current_key(key: ApiKey | None) -> str:
         raise
     except Exception as error:
         raise ConfigError(f"The api_key function raised {type(error).__name__}.") from error
+
+
+def refuses_the_key(error: LLMError) -> bool:
+    """Whether a server said that the credential is not valid, and not that it lacks permission."""
+    if not isinstance(error, AuthError):
+        return False
+    words = error.args[0]
+    has_expired = error.status == 403 and "expired" in words.lower()  # as AWS and gateways say it
+    return error.status == 401 or has_expired or BAD_KEY.fits([error.code or ""], words)
 
 
 def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:

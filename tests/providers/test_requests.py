@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 import llmretry
 from llmretry import ConfigError
+from llmretry._protocols.requests.body import reasoning_level
 from llmretry._protocols.requests.messages import assistant_message
 from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
@@ -248,3 +249,19 @@ def test_priority_is_checked_and_is_not_sent():
     assert [Request("Hi", given).priority for given in ({}, {"priority": "low"})] == [None, "low"]
     with pytest.raises(ConfigError, match='"normal" or "low"'):
         Request("Hi", {"priority": "high"})
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "level"),
+    [
+        ("openai:gpt-5", {"reasoning": False}, "minimal"),
+        ("mistral:m", {"reasoning": True}, "high"),
+        ("groq:m", {"reasoning": "low", "extra_body": {"reasoning_effort": "high"}}, "high"),
+        ("anthropic:claude-opus-5-5", {"reasoning": "minimal"}, "low"),
+        ("gemini:gemini-3-pro", {"reasoning": True}, "HIGH"),
+        ("anthropic:claude-haiku-4-5", {"reasoning": "low"}, None),
+        ("openai:m", {}, None),
+    ],
+)
+def test_the_level_of_reasoning_is_read_from_the_body(model, options, level):
+    assert reasoning_level(json.dumps(body_for(model, **options)).encode()) == level

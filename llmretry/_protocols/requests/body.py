@@ -4,12 +4,19 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from ..._base.reply import Json
 
 _LONG = 1 << 20
 _SLICE = 1 << 18
+# Where the protocols, and OpenRouter on Chat, write the level of reasoning.
+_LEVEL_PATHS = (
+    ("reasoning_effort",),
+    ("reasoning", "effort"),
+    ("output_config", "effort"),
+    ("generationConfig", "thinkingConfig", "thinkingLevel"),
+)
 
 # Its first use imports modules under a lock. A finalizer that made a call just then would hang.
 to_json({"": [0]})
@@ -65,6 +72,21 @@ def _with_long_strings_apart(document: Json, marker: str) -> Body:
         # The prompt itself holds the marker. It cannot hold its own hash.
         return _with_long_strings_apart(document, sha256(outline).hexdigest())
     return LongBody(outline, marker.encode(), strings)
+
+
+def reasoning_level(body: Body) -> str | None:
+    """The level of reasoning that `body` asks for, as it is spelled there. A budget is no level."""
+    try:
+        document = from_json(body if isinstance(body, bytes) else body.outline)
+    except ValueError:  # an SDK's upload
+        return None
+    for path in _LEVEL_PATHS:
+        value = document
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, str):
+            return value
+    return None
 
 
 def merged(body: Mapping[str, Any], extra: Mapping[str, Any], *, keep_nulls: bool = False) -> Json:
