@@ -17,7 +17,7 @@ from llmretry.testing import ScriptedProvider
 from .leaks import descriptors, our_threads
 from .support import eventually
 
-OUTSIDE = r"_proxy$|_api_key$|^(openai|anthropic|azure|google|gemini|aws|cloud_ml|otel)_"
+OUTSIDE = r"_proxy$|_api_key$|^(openai|anthropic|azure|google|gemini|aws|cloud_ml|otel|ssl_cert)_"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -64,7 +64,7 @@ class ConnectionOptions:
 
     def _trusted(self) -> tuple[Authorities, ...]:
         own = (Authorities(self.verify, "verify"),) if isinstance(self.verify, str) else ()
-        return (usual_authorities(), *own) if self._trusts_usual else own
+        return (*usual_authorities(), *own) if self._trusts_usual else own
 
 
 def _checked_verify(verify: object) -> bool | str:

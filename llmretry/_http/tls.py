@@ -20,11 +20,20 @@ class Authorities:
     setting: str
 
 
-def usual_authorities() -> Authorities:
-    for variable in "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE":
-        if path := os.environ.get(variable):
-            return Authorities(path, variable)
-    return Authorities(DEFAULT_CA_BUNDLE_PATH, "the certifi package")
+def usual_authorities() -> tuple[Authorities, ...]:
+    """Those that ``requests`` or the vendors' SDKs would trust in this environment."""
+
+    def named_by(variable: str) -> list[Authorities]:
+        return [Authorities(path, variable)] if (path := os.environ.get(variable)) else []
+
+    files = named_by("REQUESTS_CA_BUNDLE") or named_by("CURL_CA_BUNDLE")
+    files += named_by("SSL_CERT_FILE")
+    # To OpenSSL this is a list, in which a directory that is missing is no error.
+    directories = filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep))
+    return (
+        *(files or [Authorities(DEFAULT_CA_BUNDLE_PATH, "the certifi package")]),
+        *(Authorities(path, "SSL_CERT_DIR") for path in directories),
+    )
 
 
 def shared_context(trusted: tuple[Authorities, ...]) -> ssl.SSLContext:

@@ -1,9 +1,12 @@
 """What a protocol has to supply, and the few helpers that they share."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
+from .._base.errors import ConfigError
 from .._base.reply import Json
 from .replies.decoder import Decoder
 from .requests.forms import Forms
@@ -40,6 +43,14 @@ class Protocol(NamedTuple):
 def present(**fields: Any) -> Json:
     """The fields that are set. Some models refuse a null or a default."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def in_path(model: str, safe: str = "") -> str:
+    """A model's name, quoted for a URL's path, where it must not lead to another resource."""
+    # Quoting is not enough, since some proxies decode a path before they resolve its dots.
+    if any(not step.strip(". ") for step in re.split(r"[/\\]", model)):
+        raise ConfigError(f"{model!r} is a path, and not the name of a model.")
+    return quote(model, safe=safe, errors="replace")
 
 
 def schema_in_words(shape: Shape) -> str:

@@ -5,6 +5,7 @@ import json
 from .._base.reply import Json
 from .base import schema_in_words
 from .requests.forms import Forms
+from .requests.messages import arguments_of
 from .requests.request import Request, Tool
 from .requests.traits import Traits
 
@@ -16,7 +17,7 @@ def strict_tools(request: Request, forms: Forms) -> bool:
         for tool in request.tools
         if isinstance(tool, Tool) and tool.shape and tool.shape.strict
     ]
-    return bool(schemas) and forms.allows("strict_tools", about=schemas)
+    return bool(schemas) and forms.for_schema("strict_tools", (True, False), schemas)
 
 
 def function(tool: Tool, strict: bool) -> Json:
@@ -25,17 +26,15 @@ def function(tool: Tool, strict: bool) -> Json:
     return {key: value for key, value in tool.function.items() if key != "cache_control"}
 
 
-def answer_format(
-    request: Request, traits: Traits, forms: Forms, streaming: bool
-) -> tuple[Json | None, str | None]:
+def answer_format(request: Request, traits: Traits, forms: Forms) -> tuple[Json | None, str | None]:
     """The format of a typed answer, and an instruction for the prompt if that is not enough."""
     shape = request.output
     if shape is None:
         return None, None
-    mode = forms.schema_mode(request, traits.schema_modes, streaming)
+    mode = forms.schema_mode(traits.schema_modes)
     if mode == "json_schema":
         fits = ("strict", "loose", "none") if shape.strict else ("loose", "none")
-        fit = forms.choose("schema", fits, about=shape.schema)
+        fit = forms.for_schema("schema", fits, shape.schema)
         if fit != "none":
             schema = shape.strict if fit == "strict" else shape.schema
             spec = {"name": shape.name, "schema": schema, "strict": fit == "strict"}
@@ -45,7 +44,7 @@ def answer_format(
 
 def arguments(call: Json) -> str:
     """The arguments of a call in the history, as JSON text."""
-    given = call["function"].get("arguments") or "{}"
+    given = arguments_of(call)
     return given if isinstance(given, str) else json.dumps(given)
 
 

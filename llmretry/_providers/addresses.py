@@ -1,40 +1,23 @@
-"""Model names and base URLs, from a client's arguments or the environment."""
+"""Base URLs, and the settings in the environment that go into them."""
 
 import os
+import re
+from collections.abc import Mapping
 from urllib.parse import SplitResult, quote, urlsplit
 
 from .._base.errors import ConfigError
-from .._base.policy import check_names
-from .cloud import setting
-from .rows import PROVIDERS, Provider
 
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 
 
-def split_name(model: str) -> tuple[str, str]:
-    """The provider and the model in ``"provider:model"``."""
-    name, colon, rest = model.partition(":")
-    if not colon or not rest:
-        raise ConfigError(
-            f'Name the model as "provider:model", not {model!r}, or give protocol and base_url. '
-            f"The providers are {', '.join(PROVIDERS)}."
-        )
-    try:
-        check_names([name.lower()], PROVIDERS, "provider")
-    except ConfigError as error:
-        raise ConfigError(f"{error} For any other server, give protocol and base_url.") from None
-    return name.lower(), rest
-
-
-def base_of(provider: Provider, given: str | None) -> SplitResult | None:
-    url = given or os.environ.get(provider.url_variable or "") or provider.base_url
-    if not url and provider.resource_url:
-        variable, template = provider.resource_url
-        url = (resource := setting(variable)) and template.format(resource)
-    if not url:
-        return None
-    base = checked_url(url)
-    return base if base.path else base._replace(path=provider.url_suffix)
+def setting(*variables: str, environment: Mapping[str, str] = os.environ) -> str | None:
+    """The first of `variables` that is set. Its value goes into a host name or a path."""
+    for variable in variables:
+        if value := environment.get(variable, "").strip():
+            if not re.fullmatch(r"\w[\w.:-]*", value, re.ASCII):
+                raise ConfigError(f"{variable} must be a plain name, with no slash or space.")
+            return value
+    return None
 
 
 def gemini_version() -> str | None:

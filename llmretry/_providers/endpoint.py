@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any
-from urllib.parse import SplitResult, quote, urlunsplit
+from urllib.parse import SplitResult, urlunsplit
 
 from .._base.errors import ConfigError, LLMError
 from .._base.policy import check_names
@@ -13,24 +13,25 @@ from .._base.reply import Json
 from .._base.version import VERSION
 from .._http.request import HttpRequest
 from .._protocols import PROTOCOLS
-from .._protocols.base import Protocol, ProtocolName
+from .._protocols.base import Protocol, ProtocolName, in_path
 from .._protocols.replies.builder import ReplyBuilder
 from .._protocols.replies.reader import Reader, ResponseReader
 from .._protocols.requests.body import Body, encode, merged
 from .._protocols.requests.forms import Forms
 from .._protocols.requests.request import Request
 from .._protocols.requests.traits import Traits
-from .addresses import base_of, checked_url, gemini_version, split_name
-from .cloud import Cloud
+from .addresses import checked_url, gemini_version
+from .clouds.cloud import Cloud
 from .keys import (
     ApiKey,
     EnvironmentKey,
+    account_in_environment,
     checked_key,
     current_key,
     key_in_environment,
     refuses_the_key,
 )
-from .rows import PROVIDERS, Provider, provider_at
+from .rows import PROVIDERS, Provider, base_of, provider_at, split_name
 from .traits import traits_of
 
 _HEADERS = {
@@ -62,6 +63,8 @@ class Endpoint:
     needs_key: bool = False
     cloud: Cloud | None = None
     api_version: str | None = None
+    #: The headers that say which of the key's accounts to bill. They go with no other key.
+    account: Mapping[str, str] = field(default_factory=dict)
     extra_headers: Mapping[str, str] = field(default_factory=dict)
     #: What follows the base URL, if not the protocol's usual path.
     path: str | None = None
@@ -100,21 +103,26 @@ class Endpoint:
     ) -> Body:
         """The request's body, in none of the forms that the server has `refused`."""
         has_parts = any(type(message.get("content")) is list for message in request.messages)
+        forms = Forms(request, streaming, refused)
         try:
-            return encode(self._document(request, streaming, Forms(refused)), has_parts=has_parts)
+            return encode(self._document(request, streaming, forms), has_parts=has_parts)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The request cannot be written as JSON: {error}.") from error
 
     def refused_form(
         self, said: str, request: Request, streaming: bool, refused: frozenset[str]
     ) -> str | None:
-        """The name of a form that we chose for `request`, if a 400 that `said` this refuses it."""
-        forms = Forms(refused)
+        """The name of a form that we chose for `request`, if a 400 that `said` this refuses it.
+
+        A name that starts with `forms.ONCE` holds for this call alone, and is not to be remembered.
+        """
+        forms = Forms(request, streaming, refused)
         sent = self._document(request, streaming, forms)
         for name in forms.blamed(said, self.model):
+            without = Forms(request, streaming, refused | {name})
             try:
                 # The next form changes nothing if extra_body sets the same field.
-                if self._document(request, streaming, Forms(refused | {name})) != sent:
+                if self._document(request, streaming, without) != sent:
                     return name
             except ConfigError:  # the next form cannot carry this request
                 continue
@@ -163,8 +171,7 @@ class Endpoint:
                 headers[name] = f"Bearer {key}" if name == "authorization" else key
         elif self.needs_key:
             raise ConfigError(_EMPTY_KEY)
-        headers.update(self.extra_headers)
-        return headers
+        return {**headers, **self.account, **self.extra_headers}
 
     def reader(self, request: Request, body: Body, *, collect_events: bool) -> ResponseReader:
         """What reads the response to one attempt."""
@@ -216,9 +223,12 @@ class Endpoint:
             return {}
         changes: dict[str, Any] = {"model": model}
         if self.cloud:
-            changes["protocol_name"] = self.cloud.protocol_of(model)
+            protocol = changes["protocol_name"] = self.cloud.protocol_of(model)
+            # On Vertex, Claude and Gemini may be in different regions.
+            if (base := self.cloud.base_for(protocol)) != self.cloud.base_for(self.protocol_name):
+                changes["base"] = base
         if _DEPLOYMENT.search(self.base.path + (self.path or "")):
-            deployment = quote(model, safe="")
+            deployment = in_path(model)
             changes["base"] = self.base._replace(path=_DEPLOYMENT.sub(deployment, self.base.path))
             changes["path"] = self.path and _DEPLOYMENT.sub(deployment, self.path)
         return changes
@@ -237,6 +247,7 @@ class Endpoint:
             "key": key,
             "key_headers": key_headers,
             "needs_key": True,
+            "account": {},
             "extra_headers": {k: v for k, v in self.extra_headers.items() if k not in old},
             "base": base._replace(query=query),
         }
@@ -263,15 +274,17 @@ def resolve(
             'out and name the model as "provider:model".'
         )
     base = checked_url(base_url)
+    provider = provider_at(base.netloc)
     return Endpoint(
         model=model,
         name=protocol,
         is_named=False,
         protocol_name=protocol,
-        provider=provider_at(base.netloc),
+        provider=provider,
         base=base,
         key=api_key,
         key_headers=(PROTOCOLS[protocol].key_header,),
+        account=account_in_environment(provider.account_variables),
         api_version=gemini_version(),
     )
 
@@ -285,7 +298,8 @@ def _by_name(name: str, model: str, base_url: str | None, key: ApiKey | None) ->
         if key == "":
             raise ConfigError(_EMPTY_KEY)
         cloud = provider.cloud.from_environment(base, has_key=key is not None)
-        base, protocol = base or checked_url(cloud.url), cloud.protocol_of(model)
+        protocol = cloud.protocol_of(model)
+        base = cloud.base_for(protocol)
     elif base is None:
         variables = provider.url_variable, provider.resource_url and provider.resource_url[0]
         choices = " or ".join(filter(None, variables))
@@ -307,6 +321,7 @@ def _by_name(name: str, model: str, base_url: str | None, key: ApiKey | None) ->
         key_headers=_key_headers(provider, protocol, key),
         needs_key=cloud is not None and key is not None,
         cloud=cloud,
+        account=account_in_environment(provider.account_variables),
         api_version=gemini_version(),
     )
 

@@ -42,6 +42,12 @@ def key_in_environment(variables: Iterable[str]) -> EnvironmentKey | None:
     return None
 
 
+def account_in_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """The header of each of `variables` that is set."""
+    values = {name: checked_key(os.environ.get(name, ""), name) for name in variables}
+    return {variables[name]: value for name, value in values.items() if value}
+
+
 def checked_key(key: object, source: str = "api_key") -> str:
     # The HTTP library would refuse these too, but with the whole key in its message.
     if not isinstance(key, str):

@@ -22,7 +22,11 @@ _NAMES = {
 _SELLERS = {
     **{name: name for name in ("openai", "anthropic", "azure", "deepseek", "openrouter")},
     **{name: name for name in ("groq", "mistral", "together")},
-    **{"gemini": "google", "vertex": "google", "bedrock": "aws", "foundry": "azure", "xai": "x-ai"},
+    "gemini": "google",
+    "vertex": "google",
+    "bedrock": "aws",
+    "foundry": "azure",
+    "xai": "x-ai",
 }
 _EXAMPLE = '{"input": 1.25, "output": 10, "cached": 0.125}'
 

@@ -1,15 +1,20 @@
 """The providers that we know by name. Each is a row of data: no code tests for a name."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from urllib.parse import SplitResult
 
+from .._base.errors import ConfigError
+from .._base.policy import check_names
 from .._protocols.base import ProtocolName
 from .._protocols.requests.traits import Traits
-from .bedrock import Bedrock
-from .cloud import Cloud
-from .vertex import Vertex
+from .addresses import checked_url, setting
+from .clouds.bedrock import Bedrock
+from .clouds.cloud import Cloud
+from .clouds.vertex import Vertex
 
 
 class Flex(NamedTuple):
@@ -40,6 +45,8 @@ class Provider:
     #: The usual header for a key, if not the protocol's. A function's tokens always go here.
     key_header: str | None = None
     key_is_optional: bool = False
+    #: Each variable that says which of the key's accounts to bill, with its header.
+    account_variables: Mapping[str, str] = field(default_factory=dict)
     flex: Flex = field(default_factory=Flex)
     #: Set for a cloud, which has its own paths and can find credentials without a key.
     cloud: type[Cloud] | None = None
@@ -57,6 +64,10 @@ PROVIDERS = {
         url_variable="OPENAI_BASE_URL",
         hosts=r"(\w+\.)?api\.openai\.com",
         key_variables={"OPENAI_API_KEY": ()},
+        account_variables={
+            "OPENAI_ORG_ID": "openai-organization",
+            "OPENAI_PROJECT_ID": "openai-project",
+        },
         flex=Flex(("responses", "chat"), body={"service_tier": "flex"}),
         traits=Traits(
             stores_by_default=True,
@@ -102,11 +113,10 @@ PROVIDERS = {
         key_variables={"AWS_BEARER_TOKEN_BEDROCK": ()},
         key_header="authorization",
         cloud=Bedrock,
-        traits=Traits(heartbeats=False),
+        traits=Traits(heartbeats=False, url_sources=False),
     ),
     "vertex": Provider(
         protocol="gemini",
-        url_variable="GOOGLE_VERTEX_BASE_URL",
         hosts=r"([\w-]+-)?aiplatform\.(\w+\.rep\.)?googleapis\.com",
         key_header="authorization",
         flex=Flex(
@@ -117,7 +127,7 @@ PROVIDERS = {
             },
         ),
         cloud=Vertex,
-        traits=Traits(takes_call_ids=False, flags_built_in_tools=False),
+        traits=Traits(takes_call_ids=False, flags_built_in_tools=False, url_sources=False),
     ),
     "foundry": Provider(
         protocol="anthropic",
@@ -200,6 +210,33 @@ PROVIDERS = {
     ),
 }
 _UNKNOWN = Provider(protocol="chat")
+
+
+def split_name(model: str) -> tuple[str, str]:
+    """The provider and the model in ``"provider:model"``."""
+    name, colon, rest = model.partition(":")
+    if not colon or not rest:
+        raise ConfigError(
+            f'Name the model as "provider:model", not {model!r}, or give protocol and base_url. '
+            f"The providers are {', '.join(PROVIDERS)}."
+        )
+    try:
+        check_names([name.lower()], PROVIDERS, "provider")
+    except ConfigError as error:
+        raise ConfigError(f"{error} For any other server, give protocol and base_url.") from None
+    return name.lower(), rest
+
+
+def base_of(provider: Provider, given: str | None) -> SplitResult | None:
+    """The base URL that was given, or else the environment's, or else the provider's usual one."""
+    url = given or os.environ.get(provider.url_variable or "") or provider.base_url
+    if not url and provider.resource_url:
+        variable, template = provider.resource_url
+        url = (resource := setting(variable)) and template.format(resource)
+    if not url:
+        return None
+    base = checked_url(url)
+    return base if base.path else base._replace(path=provider.url_suffix)
 
 
 def provider_at(host: str) -> Provider:

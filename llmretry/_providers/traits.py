@@ -17,17 +17,17 @@ _LATER = r"([5-9]|\d\d)(?!\d)"  # a version from 5 up, and not the start of a da
 #: Each row whose pattern is found in the name changes the provider's traits, from the top down.
 _MODELS: list[tuple[str, dict[str, Any]]] = [
     # Claude.
-    (r"claude", {"late_system": ("joined",)}),
+    (r"claude", {"late_system": ("joined",), "refused_efforts": ("between_tools",)}),
     (r"claude-3-(haiku|opus|sonnet)", {"default_caps": (4096,)}),
     (rf"{_CLAUDE}\d", {"default_caps": (32000, 8192, 4096)}),
     (rf"claude-3|{_CLAUDE}4(?![-.]([6-9]|[1-9]\d)(?!\d))", {"thinking_budget": True}),
     (rf"claude-opus-4[-.]8(?!\d)|{_CLAUDE}{_LATER}", {"late_system": ("system", "user")}),
     (rf"{_CLAUDE}{_LATER}", {"thinks_unasked": True}),
-    (rf"claude-sonnet-5[-.]{_LATER}", {"refused_efforts": ("none",)}),
     (
-        rf"claude-(fable|mythos)|claude-opus-5[-.]{_LATER}",
+        rf"claude-(fable|mythos)|claude-(opus|sonnet)-5[-.]{_LATER}",
         {"refused_efforts": ("none", "between_tools")},
     ),
+    (r"claude-sonnet-5[-.]5(?!\d)", {"refused_efforts": ("none",)}),
     # Gemini.
     (
         r"gemini-[12]\b",
@@ -37,7 +37,7 @@ _MODELS: list[tuple[str, dict[str, Any]]] = [
         r"gemini-(?!.*(image|tts|audio|live))(2\.5-(pro|flash(?!-lite))|[3-9]|(pro|flash)-latest)",
         {"thinks_unasked": True},
     ),
-    (r"gemini-(2\.5-pro|3.*flash-lite)", {"refused_efforts": ("none",)}),
+    (r"gemini-(2\.5-pro|3.*flash-lite|flash-lite-latest)", {"refused_efforts": ("none",)}),
     (r"gemini-(3.*pro|3\.[7-9]|[4-9]|pro-latest)", {"refused_efforts": ("none", "minimal")}),
     (r"gemini-3-pro", {"refused_efforts": ("none", "minimal", "medium")}),
     # OpenAI.

@@ -68,6 +68,19 @@ def test_verify_takes_a_directory(pki, who):
     assert who(verify=pki.folder).complete("Hi").text == "nobody"
 
 
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR"])
+def test_the_variables_of_the_sdks_are_trusted_too(serve, tls, pki, who, monkeypatch, variable):
+    value = str(pki.authority)
+    if variable == "SSL_CERT_DIR":
+        if not shutil.which("openssl"):
+            pytest.skip("openssl is not installed")
+        subprocess.run(["openssl", "rehash", pki.folder], check=True)
+        value = f"missing{os.pathsep}{pki.folder}"
+    monkeypatch.setenv(variable, value)
+    assert who(verify=True).complete("Hi").text == "nobody"
+    assert serve("Hi", tls=tls).client().complete("Hi").text == "Hi"
+
+
 def test_verify_replaces_the_usual_authorities(serve, tls, pki):
     error = failure_of(serve("Hi", tls=tls).client(verify=pki.authority).complete, "Hi")
     assert (type(error), error.transient) == (llmretry.ConnectionFailed, False)

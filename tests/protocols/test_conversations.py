@@ -241,7 +241,7 @@ def test_attach_says_what_is_wrong(source):
         ("anthropic", "user", {"type": "input_audio", "input_audio": {}}),
         ("anthropic", "user", llmretry.attach(b"x", "application/zip")),
         ("gemini", "user", {"type": "file", "file": {"file_id": "file-1"}}),
-        ("chat", "tool", llmretry.attach(PNG)),
+        ("chat", "system", llmretry.attach(PNG)),
         ("anthropic", "system", llmretry.attach(PNG)),
         ("responses", "assistant", llmretry.attach(PNG)),
     ],

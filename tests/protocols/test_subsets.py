@@ -210,6 +210,13 @@ def test_gemini_gets_an_enum_for_a_const_and_recursion_only_where_it_is_optional
     assert (link["required"], link["description"]) == (["name"], "{required: ['name', 'next']}")
 
 
+@pytest.mark.parametrize(("least", "required"), [(0, ["children"]), (1, [])])
+def test_for_gemini_a_list_that_may_be_empty_stays_required_in_a_loop(least, required):
+    children = {"type": "array", "items": {"$ref": "#/$defs/Node"}, "minItems": least}
+    schema = {"$ref": "#/$defs/Node", "$defs": {"Node": thing(children=children)}}
+    assert shape_of(schema).for_gemini["$defs"]["Node"]["required"] == required
+
+
 def test_a_schema_nested_past_the_limit_is_not_strict():
     schema = TEXT
     for _ in range(10):

@@ -119,7 +119,7 @@ REFUSALS = [
         "between_tools",
     ),
     (
-        *("anthropic", "claude-sonnet-5-6", {"reasoning": False}, "between_tools"),
+        *("anthropic", "claude-sonnet-5-5", {"reasoning": False}, "between_tools"),
         *('"thinking.type.between_tools" is not supported for this model.', '"effort": "low"'),
     ),
     (

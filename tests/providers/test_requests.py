@@ -265,3 +265,51 @@ def test_priority_is_checked_and_is_not_sent():
 )
 def test_the_level_of_reasoning_is_read_from_the_body(model, options, level):
     assert reasoning_level(json.dumps(body_for(model, **options)).encode()) == level
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking"),
+    [
+        ("claude-sonnet-5-5", {"type": "between_tools"}),
+        ("claude-sonnet-5-6", {"type": "adaptive", "display": "summarized"}),
+        ("claude-haiku-5-5", {"type": "disabled"}),
+    ],
+)
+def test_only_one_claude_thinks_between_tools(model, thinking):
+    assert body_for(f"anthropic:{model}", reasoning=False)["thinking"] == thinking
+
+
+def test_the_latest_flash_lite_gets_no_budget_of_0():
+    config = body_for("gemini:gemini-flash-lite-latest", reasoning=False)["generationConfig"]
+    assert config["thinkingConfig"]["thinkingLevel"] == "MINIMAL"
+
+
+@pytest.mark.parametrize("model", ["groq:m", "openai:m", "anthropic:m", "gemini:m"])
+def test_null_arguments_in_a_history_are_no_arguments(model):
+    call = {"id": "a", "function": {"name": "f", "arguments": "null"}}
+    history = [HI, CALL | {"tool_calls": [call]}, RESULT]
+    assert body_for(model, history) == body_for(model, [HI, CALL, RESULT])
+
+
+def test_chat_sends_an_image_in_a_tool_result():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    result = RESULT | {"content": [image]}
+    assert body_for("vllm:m", [HI, CALL, result])["messages"][-1] == result
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": "https://a.example/a.png"},
+        {"type": "file", "file": {"file_url": "https://a.example/a.pdf"}},
+    ],
+)
+@pytest.mark.parametrize("cloud", ["vertex", "bedrock"])
+def test_claude_on_a_cloud_takes_no_url(cloud, part):
+    if cloud == "bedrock":
+        pytest.importorskip("botocore")
+    prompt = [HI | {"content": [part]}]
+    with pytest.raises(ConfigError, match="attach"):
+        body_for(f"{cloud}:claude-x", prompt)
+    for model in "anthropic:claude-x", "vertex:gemini-x":
+        assert "a.example" in str(body_for(model, prompt))

@@ -239,3 +239,22 @@ def test_with_options_leaves_the_original_alone():
     hasty = client.with_options(start_timeout=None, max_retries=0)
     assert hasty.policy == llmretry.Policy(idle_timeout=9, start_timeout=None, max_retries=0)
     assert client.policy == llmretry.Policy(idle_timeout=9)
+
+
+def test_the_organization_and_project_go_only_to_openai_and_with_its_key(serve, monkeypatch):
+    provider, other = serve("Hi", "Hi", "Hi", Status(500)), serve("Hi")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", other.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "k")
+    with Client("openai:m", base_url=provider.url, api_key="k", max_retries=0) as client:
+        client.complete("Hi")
+        client.with_options(headers={"OpenAI-Project": "proj-2"}).complete("Hi")
+        client.with_options(api_key="tenant").complete("Hi")
+        client.with_options(fallbacks=["anthropic:m"]).complete("Hi")
+    other.client("responses").complete("Hi")
+    sent = [
+        (request.headers.get("openai-organization"), request.headers.get("openai-project"))
+        for request in [*provider.requests[:3], *other.requests]
+    ]
+    assert sent == [("org-1", "proj-1"), ("org-1", "proj-2"), *[(None, None)] * 3]

@@ -30,7 +30,7 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
     system, turns = _conversation(request, traits, forms)
     if request.system:
         system.insert(0, {"role": "system", "content": request.system})
-    answer_format = _format(request, traits, forms, streaming)
+    answer_format = _format(request, traits, forms)
     if request.output and not answer_format:
         system.append({"role": "system", "content": schema_in_words(request.output)})
     choice = request.tool_choice
@@ -58,7 +58,7 @@ def _thinking(
     request: Request, traits: Traits, forms: Forms, cap: int, turns: list[Json]
 ) -> tuple[Json | None, str | None]:
     """The ``thinking`` field, and the effort that goes beside it."""
-    effort = forms.effort(request, traits, _REASONING_OFF)
+    effort = forms.effort(traits, _REASONING_OFF)
     if effort is None:
         return None, None
     if effort in ("none", "between_tools"):
@@ -85,15 +85,15 @@ def _follows_unsigned_call(turns: list[Json]) -> bool:
     return "tool_use" in kinds and kinds.isdisjoint(_THINKING_BLOCKS)
 
 
-def _format(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Json | None:
+def _format(request: Request, traits: Traits, forms: Forms) -> Json | None:
     """The format of a typed answer, if the server can enforce it."""
     shape = request.output
     if shape is None or shape.for_anthropic is None:
         return None
     modes = [mode for mode in traits.schema_modes if mode != "json_object"]
-    if forms.schema_mode(request, modes, streaming) == "prompt":
+    if forms.schema_mode(modes) == "prompt":
         return None
-    if not forms.allows("schema", about=shape.schema):
+    if not forms.for_schema("schema", (True, False), shape.schema):
         return None
     return {"type": "json_schema", "schema": shape.for_anthropic}
 
@@ -115,7 +115,7 @@ def _tool(tool: Tool | Json) -> Json:
 
 def _conversation(request: Request, traits: Traits, forms: Forms) -> tuple[list[Json], list[Json]]:
     """The messages that make up the system prompt, and the turns."""
-    signed_from = forms.signed_from(request, traits.origin)
+    signed_from = forms.signed_from(traits.origin)
     system: list[Json] = []
     turns: list[Json] = []
     # Claude refuses its own thinking if anything before it has changed. So a system message that
@@ -142,9 +142,9 @@ def _conversation(request: Request, traits: Traits, forms: Forms) -> tuple[list[
         if role == "tool":
             if previous != "tool":  # the results of parallel calls share one turn
                 turns.append({"role": "user", "content": []})
-            turns[-1]["content"].append(_result(message))
+            turns[-1]["content"].append(_result(message, traits))
         elif role == "user":
-            content = _content(message)
+            content = _content(message, traits)
             turns.append({"role": role, "content": _cached(content, mark) if mark else content})
         else:
             if late:
@@ -167,8 +167,8 @@ def _cached(content: str | list[Json], mark: Json | None) -> list[Json]:
     return blocks
 
 
-def _result(message: Json) -> Json:
-    content, mark = _content(message), message.get("cache_control")
+def _result(message: Json, traits: Traits) -> Json:
+    content, mark = _content(message, traits), message.get("cache_control")
     if not isinstance(content, str):  # a mark is refused inside a result, and taken on it
         mark = mark or _mark_in_parts(message)
         content = [{k: v for k, v in block.items() if k != "cache_control"} for block in content]
@@ -189,9 +189,11 @@ def _text_blocks(message: Json) -> list[Json]:
     return [part for part in parts_of(message) if part["text"].strip()]  # blank ones are refused
 
 
-def _content(message: Json) -> str | list[Json]:
+def _content(message: Json, traits: Traits) -> str | list[Json]:
     content = message["content"]
-    return content if isinstance(content, str) else [_block(part, message) for part in content]
+    if isinstance(content, str):
+        return content
+    return [_block(part, message, traits) for part in content]
 
 
 def _assistant(message: Json, traits: Traits, *, signed: bool) -> str | list[Json]:
@@ -210,13 +212,18 @@ def _assistant(message: Json, traits: Traits, *, signed: bool) -> str | list[Jso
     return blocks
 
 
-def _block(part: Json, message: Json) -> Json:
+def _block(part: Json, message: Json, traits: Traits) -> Json:
     if part["type"] == "text":
         return part
     media = media_of(part)
     if media is None:
         raise cannot_carry("anthropic", part, message)
     is_image = part["type"] == "image_url" or media.media_type.startswith("image/")
+    if media.url and not traits.url_sources:
+        raise ConfigError(
+            "Claude on Bedrock and Vertex takes no image or PDF by its URL. "
+            "Download the file, and give it with llmretry.attach()."
+        )
     if media.url:
         source = {"type": "url", "url": media.url}
     elif media.media_type.startswith("image/") or media.media_type == "application/pdf":

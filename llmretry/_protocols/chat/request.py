@@ -17,6 +17,8 @@ from ..requests.messages import (
 from ..requests.request import TOOL_MODES, Request, Tool
 from ..requests.traits import Traits
 
+# The types of part that each role may have. Not every server takes an image in a tool's result.
+_PARTS = {"user": USER_PARTS, "tool": {"text", "image_url"}}
 _OTHER_PARTS = {"text", "refusal", "thinking"}
 
 
@@ -24,7 +26,7 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
     messages = _messages(request, traits, forms)
     if request.system:
         messages.insert(0, {"role": "system", "content": request.system})
-    answer_format, instruction = openai.answer_format(request, traits, forms, streaming)
+    answer_format, instruction = openai.answer_format(request, traits, forms)
     if instruction:
         _instruct(messages, instruction)
     if answer_format and "schema" in answer_format:
@@ -46,7 +48,7 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
         body[forms.choose("cap_field", traits.cap_fields)] = request.max_tokens
     if request.seed is not None:
         body[traits.seed_field] = request.seed
-    effort = forms.effort(request, traits)
+    effort = forms.effort(traits)
     if effort == "none" and traits.reasoning_off:
         body |= traits.reasoning_off
     elif effort:
@@ -86,7 +88,7 @@ def _tools(request: Request, traits: Traits, forms: Forms) -> list[Json]:
 
 
 def _messages(request: Request, traits: Traits, forms: Forms) -> list[Json]:
-    signed_from = forms.signed_from(request, traits.origin)
+    signed_from = forms.signed_from(traits.origin)
     messages = []
     for position, given in enumerate(request.messages):
         message, role, content = given, given["role"], given.get("content")
@@ -122,7 +124,7 @@ def _cached(message: Json, traits: Traits) -> Json:
 def _part(part: Json, message: Json, traits: Traits) -> Json:
     kind = part["type"]
     is_claudes = kind == "thinking" and "signature" in part  # Mistral has a part of that name too
-    if is_claudes or kind not in (USER_PARTS if message["role"] == "user" else _OTHER_PARTS):
+    if is_claudes or kind not in _PARTS.get(message["role"], _OTHER_PARTS):
         raise cannot_carry("chat", part, message)
     if "cache_control" in part and not traits.cache_control:
         part = {key: value for key, value in part.items() if key != "cache_control"}

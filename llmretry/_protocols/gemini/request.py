@@ -1,11 +1,11 @@
 """A request in Gemini generateContent."""
 
 import re
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from ..._base.errors import ConfigError
 from ..._base.reply import Json
-from ..base import BUDGETS, present, schema_in_words
+from ..base import BUDGETS, in_path, present, schema_in_words
 from ..requests.forms import Forms
 from ..requests.messages import (
     SYSTEM_ROLES,
@@ -18,12 +18,15 @@ from ..requests.messages import (
 )
 from ..requests.request import Request, Tool
 from ..requests.traits import Traits
+from ..schemas.subsets import item_limits, without_item_limits
 
 # Google's stand-in for the signature of a call that another model made.
 _NO_SIGNATURE = "skip_thought_signature_validator"
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 # The least budget of a model that cannot stop thinking.
 _LEAST_BUDGET = 128
+# Gemini refuses schemas whose limits on lists add up to about 960, or to less if they are nested.
+_MANY_ITEMS = 500
 # A file at a URL needs a type. These are the types that Gemini reads, by the ends of their names.
 _MEDIA_TYPES = {
     **{end: f"image/{end}" for end in ("png", "jpeg", "gif", "webp", "heic", "heif", "bmp")},
@@ -49,7 +52,7 @@ def path(base: str, traits: Traits, streaming: bool) -> str:
     prefix = "" if has_version(base) else f"/{traits.api_version or 'v1beta'}"
     model = traits.model
     name = model if model.startswith(("models/", "tunedModels/")) else f"models/{model}"
-    return f"{prefix}/{quote(name, safe='/@')}:{method(streaming)}"
+    return f"{prefix}/{in_path(name, safe='/@')}:{method(streaming)}"
 
 
 def has_version(path: str) -> bool:
@@ -62,11 +65,12 @@ def method(streaming: bool) -> str:
 
 def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Json:
     system = [text_of(m, "gemini") for m in request.messages if m["role"] in SYSTEM_ROLES]
-    answer_format = _format(request, traits, forms, streaming)
+    answer_format = _format(request, traits, forms)
     if request.output and "responseJsonSchema" not in answer_format:
         system.append(schema_in_words(request.output))
     system_parts = [{"text": text} for text in (request.system, *system) if text]
     functions = [_function(tool) for tool in request.tools if isinstance(tool, Tool)]
+    _limit_lists_in_words_if_refused([answer_format, *functions], forms)
     tools = [tool for tool in request.tools if not isinstance(tool, Tool)]
     usual = traits.flags_built_in_tools
     is_flagged = bool(functions and tools) and forms.choose("built_in_tools", (usual, not usual))
@@ -90,20 +94,29 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
     )
 
 
-def _format(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Json:
+def _format(request: Request, traits: Traits, forms: Forms) -> Json:
     shape = request.output
     if shape is None:
         return {}
-    mode = forms.schema_mode(request, traits.schema_modes, streaming)
-    is_enforced = mode == "json_schema" and forms.allows("schema", about=shape.schema)
+    mode = forms.schema_mode(traits.schema_modes)
+    is_enforced = mode == "json_schema" and forms.for_schema("schema", (True, False), shape.schema)
     return present(
         responseMimeType=None if mode == "prompt" else "application/json",
         responseJsonSchema=shape.for_gemini if is_enforced else None,
     )
 
 
+def _limit_lists_in_words_if_refused(holders: list[Json], forms: Forms) -> None:
+    """Rewrite the schemas of the answer and of the functions, whose limits count together."""
+    places = [(each, key) for each in holders for key in each if key.endswith("JsonSchema")]
+    schemas = [holder[key] for holder, key in places]
+    if sum(map(item_limits, schemas)) >= _MANY_ITEMS and not forms.allows("item_limits", schemas):
+        for holder, key in places:
+            holder[key] = without_item_limits(holder[key])
+
+
 def _thinking(request: Request, traits: Traits, forms: Forms) -> Json | None:
-    effort = forms.effort(request, traits)
+    effort = forms.effort(traits)
     if effort is None:
         # A model that thinks is silent meanwhile, unless it is asked for its thoughts.
         asks = traits.thinks_unasked and forms.allows("thoughts")
@@ -138,7 +151,7 @@ def _tool_config(choice: str | Json | None, is_flagged: bool) -> Json:
 
 
 def _contents(request: Request, traits: Traits, forms: Forms) -> list[Json]:
-    signed_from = forms.signed_from(request, traits.origin)
+    signed_from = forms.signed_from(traits.origin)
     contents: list[Json] = []
     calls: dict[str, tuple[int, Json]] = {}  # by our id: the call's place, and the call as sent
     results: list[tuple[int, Json]] = []

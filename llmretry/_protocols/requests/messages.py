@@ -171,9 +171,15 @@ def media_of(part: Json) -> Media | None:
     )
 
 
+def arguments_of(call: Json) -> Any:
+    """The arguments of a call in a history, as JSON text or a dict. Servers write none as null."""
+    given = call["function"].get("arguments") or {}
+    return {} if isinstance(given, str) and given.strip() in ("", "null") else given
+
+
 def calls_of(message: Json) -> Iterator[ToolCall]:
     for call in message.get("tool_calls") or ():
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        name, arguments = call["function"]["name"], arguments_of(call)
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except ValueError:

@@ -1,6 +1,6 @@
 """The arguments of one call, checked, and in the form that every protocol builds from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
@@ -36,6 +36,11 @@ class RequestOptions(TypedDict, total=False):
 
 _OPTIONS = ("tools", "output", *RequestOptions.__annotations__)
 _TYPES = {"system": str, "extra_body": Mapping, "cancel": CancelToken, "flex": bool}
+# The options that a server may refuse beside another.
+_FEATURES = (
+    *("tools", "tool_choice", "output", "reasoning"),
+    *("max_tokens", "temperature", "top_p", "stop", "seed"),
+)
 
 
 @dataclass(slots=True)
@@ -94,6 +99,14 @@ class Request:
         request.reask -= 1
         return request
 
+    def features(self) -> set[str]:
+        """The names of the options, extra fields and kinds of content that the request uses."""
+        used = {name for name in _FEATURES if getattr(self, name) not in (None, (), [])}
+        for message in self.messages:
+            if type(content := message.get("content")) is list:
+                used.update(part["type"] for part in content if part["type"] != "text")
+        return used.union(_field_names(self.extra_body), ["flex"] if self.flex else [])
+
     def required_arguments(self, name: str) -> Sequence[str]:
         function = _functions(self.tools).get(name, {})
         return (function.get("parameters") or {}).get("required") or ()
@@ -120,6 +133,15 @@ def _check(options: Mapping[str, Any]) -> None:
             raise ConfigError(f'priority must be "normal" or "low", not {value!r}.')
         if name == "tools" and not isinstance(value, list | tuple):
             raise ConfigError(f"tools must be a list, not {type(value).__name__}.")
+
+
+def _field_names(fields: Mapping[str, Any]) -> Iterator[str]:
+    """The fields that are set. Gemini keeps most of its own inside one."""
+    for name, value in fields.items():
+        if name == "generationConfig" and isinstance(value, Mapping):
+            yield from _field_names(value)
+        elif value is not None:
+            yield str(name)
 
 
 def _stop(stop: Any) -> tuple[str, ...]:

@@ -63,6 +63,8 @@ class Traits:
     #: The protocol requires a cap. These are for a caller who gives none.
     default_caps: tuple[int, ...] = (8192, 4096)
     late_system: tuple[LateSystem, ...] = ("user",)
+    #: Whether the server fetches an image or a PDF from its URL.
+    url_sources: bool = True
 
     # Gemini.
     #: The version in the path, unless the base URL names one.

@@ -27,19 +27,19 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
         raise ConfigError(
             'The responses protocol has no stop sequences. Remove stop, or use protocol="chat".'
         )
-    signed_from = forms.signed_from(request, traits.origin)
+    signed_from = forms.signed_from(traits.origin)
     items = [
         item
         for position, message in enumerate(request.messages)
         for item in _items(message, traits, signed=position >= signed_from)
     ]
-    answer_format, instruction = openai.answer_format(request, traits, forms, streaming)
+    answer_format, instruction = openai.answer_format(request, traits, forms)
     if instruction:  # JSON mode looks for the word "JSON" here, and not in the instructions
         items.insert(0, {"role": "system", "content": instruction})
     choice = request.tool_choice
     if isinstance(choice, str) and choice not in TOOL_MODES:
         choice = {"type": "function", "name": choice}
-    effort = forms.effort(request, traits)
+    effort = forms.effort(traits)
     includes = traits.withholds_reasoning and forms.allows("include")
     return present(
         model=traits.model,

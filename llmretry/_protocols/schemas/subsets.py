@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..._base.reply import Json
-from .subschemas import combined, references, with_children
+from .subschemas import DEFS, combined, references, with_children, within
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ _STRUCTURE = {
 }
 # What may stand beside ``anyOf`` or ``$ref``.
 _BESIDE_A_CHOICE = {"$defs", "$ref", "anyOf", "title", "description"}
+_ITEM_LIMITS = ("minItems", "maxItems")
 _NOT_WORTH_DESCRIBING = {"$schema", "$comment", "discriminator"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
@@ -186,19 +187,50 @@ class Rewrite:
             return
         definitions = self.schema.get("$defs", {})
         uses = {name: references(definition) for name, definition in definitions.items()}
-        for name, definition in definitions.items():
-            if not _leads_to(name, uses[name], uses):
-                continue
+        if any(_leads_to(name, uses[name], uses) for name in definitions):
             self._fits = False
-            required, properties = definition.get("required", []), definition.get("properties", {})
-            loops = [
-                key
-                for key in required
-                if _leads_to(name, references(properties.get(key, {})), uses)
-            ]
-            if loops and self._subset.recursion == "in optional properties":
-                definition["required"] = [key for key in required if key not in loops]
-                _describe(definition, {"required": required})
+            if self._subset.recursion == "in optional properties":
+                _break_required_loops(definitions)
+
+
+def item_limits(schema: Json) -> int:
+    """The sum of the limits that `schema` sets on the lengths of lists."""
+    limits = (node.get(key) for node in within(schema) for key in _ITEM_LIMITS)
+    return sum(limit for limit in limits if isinstance(limit, int))
+
+
+def without_item_limits(schema: Json) -> Json:
+    """A copy of `schema` that only describes the lengths of its lists."""
+    node = with_children(schema, without_item_limits)
+    _describe(node, {key: node.pop(key) for key in _ITEM_LIMITS if key in node})
+    return node
+
+
+def _break_required_loops(definitions: Json) -> None:
+    """Make a property optional if it leads back to its own definition, with no way to end."""
+    needs = {name: _needed_references(definition) for name, definition in definitions.items()}
+    for name, definition in definitions.items():
+        required, properties = definition.get("required", []), definition.get("properties", {})
+        kept = [
+            key
+            for key in required
+            if not _leads_to(name, _needed_references(properties.get(key, {})), needs)
+        ]
+        if kept != required:
+            definition["required"] = kept
+            _describe(definition, {"required": required})
+
+
+def _needed_references(node: Json) -> set[str]:
+    """The definitions that `node` uses outside optional properties and lists that may be empty."""
+    if "$ref" in node:
+        return {node["$ref"].removeprefix(DEFS)}
+    properties = node.get("properties", {})
+    children = [properties[key] for key in node.get("required", ()) if key in properties]
+    children += [*node.get("anyOf", ()), *node.get("prefixItems", ())]
+    if node.get("minItems") and "items" in node:
+        children.append(node["items"])
+    return set().union(*map(_needed_references, children))
 
 
 def _simplified(original: Json | bool, has_const: bool) -> Json:

@@ -156,7 +156,7 @@ def test_a_failing_aws_helper_is_not_quoted(aws, serve, monkeypatch):
 
 
 def test_calls_that_start_together_share_one_token(tokens, serve, monkeypatch):
-    monkeypatch.setattr("llmretry._providers.cloud._SHARED_SEARCH_TIME", PATIENCE)
+    monkeypatch.setattr("llmretry._providers.clouds.cloud._SHARED_SEARCH_TIME", PATIENCE)
     provider = serve("Hi")
     client = provider.client("vertex", api_key=None)
     assert [reply.text for reply in client.map(["Hi"] * 8, 8)] == ["Hi"] * 8
@@ -194,7 +194,7 @@ def test_a_hung_token_service_meets_the_deadline_and_holds_up_no_later_call(
         client.with_options(start_timeout=SHORT).complete("Hi")
     eventually(lambda: tokens.asked)
     for wait in SHORT, PATIENCE:  # only the first of these waits for the hung one
-        monkeypatch.setattr("llmretry._providers.cloud._SHARED_SEARCH_TIME", wait)
+        monkeypatch.setattr("llmretry._providers.clouds.cloud._SHARED_SEARCH_TIME", wait)
         assert client.with_options(start_timeout=PATIENCE / 2).complete("Hi").text == "Hi"
 
 
@@ -207,3 +207,27 @@ def test_a_hung_aws_helper_meets_the_deadline(aws, serve, monkeypatch, tmp_path)
     error = failure_of(client.complete, "Hi")
     pipe.write_text('{"Version": 1, "AccessKeyId": "late", "SecretAccessKey": "late"}')
     assert (type(error), provider.requests) == (llmretry.StartTimeout, [])
+
+
+def test_claude_and_gemini_on_vertex_each_read_their_own_variables_first(project, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_VERTEX_PROJECT_ID", "other")
+    monkeypatch.setenv("CLOUD_ML_REGION", "europe-west1")
+    gemini, claude = resolve(GEMINI, api_key="k"), resolve("vertex:claude-x", api_key="k")
+    assert gemini.urls[True].startswith("https://us-east5-aiplatform.googleapis.com/v1beta1/")
+    assert "/projects/acme/locations/us-east5/" in gemini.urls[True]
+    assert claude.urls[True].startswith("https://europe-west1-aiplatform.googleapis.com/v1/")
+    assert "/projects/other/locations/europe-west1/" in claude.urls[True]
+    monkeypatch.setenv("CLOUD_ML_REGION", "changed-later")
+    assert gemini.sibling("vertex:claude-x").urls == claude.urls
+    assert claude.sibling(GEMINI).urls == gemini.urls
+
+
+@pytest.mark.parametrize("gateway", ["http://127.0.0.1:1/vertex", "http://127.0.0.1:1/v1"])
+def test_claude_on_vertex_goes_through_its_own_gateway(project, monkeypatch, gateway):
+    monkeypatch.setenv("ANTHROPIC_VERTEX_BASE_URL", gateway)
+    monkeypatch.setenv("GOOGLE_VERTEX_BASE_URL", "http://127.0.0.1:2")
+    gemini = resolve(GEMINI, api_key="k")
+    assert gemini.base.port == 2
+    for claude in resolve("vertex:claude-x", api_key="k"), gemini.sibling("vertex:claude-x"):
+        assert claude.urls[True].startswith(f"{gateway}/projects/acme/")
+    assert resolve("vertex:claude-x", None, "http://127.0.0.1:3", "k").base.port == 3

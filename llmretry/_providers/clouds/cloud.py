@@ -1,7 +1,5 @@
-"""What Bedrock and Vertex have in common: a vendor's protocol at a cloud's paths and login."""
+"""What a cloud has to supply, and the credentials that its library finds."""
 
-import os
-import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,13 +7,13 @@ from importlib.util import find_spec
 from typing import Any, Generic, Self, TypeVar
 from urllib.parse import SplitResult
 
-from .._base.errors import ConfigError, LLMError
-from .._base.reply import Json
-from .._base.threads import PerProcess
-from .._http.request import HttpRequest
-from .._protocols.base import ProtocolName
-from .._protocols.framing.text import Framer
-from .._protocols.requests.traits import Traits
+from ..._base.errors import ConfigError, LLMError
+from ..._base.reply import Json
+from ..._base.threads import PerProcess
+from ..._http.request import HttpRequest
+from ..._protocols.base import ProtocolName
+from ..._protocols.framing.text import Framer
+from ..._protocols.requests.traits import Traits
 
 T = TypeVar("T")
 
@@ -33,10 +31,9 @@ class Cloud(ABC):
     def from_environment(cls, base: SplitResult | None, *, has_key: bool) -> Self:
         """Read the settings, where `base` does not give them. Credentials are found later."""
 
-    @property
     @abstractmethod
-    def url(self) -> str:
-        """The base URL, if the caller gives none."""
+    def base_for(self, protocol: ProtocolName) -> SplitResult:
+        """The base URL for the models that speak `protocol`."""
 
     @abstractmethod
     def protocol_of(self, model: str) -> ProtocolName:
@@ -97,16 +94,6 @@ class Credentials(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Credentials, (self._find, self._explain)
-
-
-def setting(*variables: str) -> str | None:
-    """The first of `variables` that is set. Its value goes into a host name or a path."""
-    for variable in variables:
-        if value := os.environ.get(variable, "").strip():
-            if not re.fullmatch(r"\w[\w.:-]*", value, re.ASCII):
-                raise ConfigError(f"{variable} must be a plain name, with no slash or space.")
-            return value
-    return None
 
 
 def require(module: str, extra: str) -> None:

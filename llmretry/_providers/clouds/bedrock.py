@@ -7,17 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Self
-from urllib.parse import SplitResult, quote
+from urllib.parse import SplitResult
 
-from .._base.errors import AuthError, ConfigError, ConnectionFailed, LLMError
-from .._base.reply import Json
-from .._http.request import HttpRequest
-from .._protocols.base import ProtocolName
-from .._protocols.framing.binary import BinaryFramer
-from .._protocols.requests.traits import Traits
-from .cloud import Cloud, Credentials, require, setting
-from .keys import checked_key
-from .traits import BEDROCK_FAMILIES, family_protocol
+from ..._base.errors import AuthError, ConfigError, ConnectionFailed, LLMError
+from ..._base.reply import Json
+from ..._http.request import HttpRequest
+from ..._protocols.base import ProtocolName, in_path
+from ..._protocols.framing.binary import BinaryFramer
+from ..._protocols.requests.traits import Traits
+from ..addresses import checked_url, setting
+from ..keys import checked_key
+from ..traits import BEDROCK_FAMILIES, family_protocol
+from .cloud import Cloud, Credentials, require
 
 # The later version refuses temperature, and Bedrock has it only for Claude 4.7 and later.
 _VERSION = "bedrock-2023-05-31"
@@ -62,8 +63,9 @@ def _explain(error: Exception) -> LLMError:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Bedrock(Cloud):
+    base: SplitResult
     #: None only if nothing needs it: there is a base URL, and a key in place of a signature.
     region: str | None
     credentials: Credentials[Any] = field(
@@ -74,17 +76,16 @@ class Bedrock(Cloud):
     def from_environment(cls, base: SplitResult | None, *, has_key: bool) -> Self:
         require("botocore", "aws")
         if base and (named := re.search(_REGION_IN_HOST, base.netloc)):
-            return cls(named[1])
+            return cls(base, named[1])
         if base and has_key:
-            return cls(None)
+            return cls(base, None)
         region = setting("AWS_REGION", "AWS_DEFAULT_REGION") or _region_of_profile()
         if region is None:
             raise ConfigError("No region for bedrock. Set AWS_REGION, such as us-east-1.")
-        return cls(region)
+        return cls(base or checked_url(f"https://bedrock-runtime.{region}.amazonaws.com"), region)
 
-    @property
-    def url(self) -> str:
-        return f"https://bedrock-runtime.{self.region}.amazonaws.com"
+    def base_for(self, protocol: ProtocolName) -> SplitResult:
+        return self.base
 
     def protocol_of(self, model: str) -> ProtocolName:
         if protocol := family_protocol(BEDROCK_FAMILIES, model):
@@ -98,7 +99,7 @@ class Bedrock(Cloud):
 
     def path(self, base: str, protocol: ProtocolName, traits: Traits, streaming: bool) -> str:
         action = "invoke-with-response-stream" if streaming else "invoke"
-        return f"/model/{quote(traits.model, safe=':')}/{action}"
+        return f"/model/{in_path(traits.model, safe=':')}/{action}"
 
     def adapt_body(self, body: Json, protocol: ProtocolName, headers: Mapping[str, str]) -> None:
         del body["model"]

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._base.errors import ConfigError
-from .._base.policy import is_finite
-from .._http.options import ConnectionOptions
-from .._protocols.requests.body import merged
-from .keys import checked_headers
+from ..._base.errors import ConfigError
+from ..._base.policy import is_finite
+from ..._http.options import ConnectionOptions
+from ..._protocols.requests.body import merged
+from ..keys import checked_headers
 
 #: Each key, and the form of its value.
 FORMS = {

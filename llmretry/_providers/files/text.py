@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from .._base.errors import ConfigError
-from .._base.text import one_line
+from ..._base.errors import ConfigError
+from ..._base.text import one_line
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,4 +1,4 @@
-"""Provider files: one YAML or JSON file that describes one provider."""
+"""A provider file's keys, checked and turned into an endpoint and a client's options."""
 
 import logging
 import os
@@ -11,16 +11,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from .._base.errors import ConfigError
-from .._base.policy import POLICY_FIELDS, Policy, is_finite
-from .._base.text import one_line
-from .._protocols.base import ProtocolName
-from .addresses import checked_url
-from .endpoint import Endpoint, resolve
-from .file_options import FORMS, check_connection, laid_over, option_from
-from .file_text import read_document
-from .keys import EnvironmentKey
-from .rows import PROVIDERS
+from ..._base.errors import ConfigError
+from ..._base.policy import POLICY_FIELDS, Policy, is_finite
+from ..._base.text import one_line
+from ..._protocols.base import ProtocolName
+from ..addresses import checked_url
+from ..endpoint import Endpoint, resolve
+from ..keys import EnvironmentKey
+from ..rows import PROVIDERS
+from .options import FORMS, check_connection, laid_over, option_from
+from .text import read_document
 
 log = logging.getLogger("llmretry")
 
