@@ -88,6 +88,7 @@ def test_the_public_names():
     assert {*llmretry.testing.__all__} == {
         *("ScriptedProvider", "ReceivedRequest", "Script", "Reasoning", "Thinking", "Call"),
         *("Finish", "Pause", "Stall", "Hang", "Status", "Error", "End", "Cut", "Reset"),
+        *("ScriptedBatches", "ScriptedBatch"),
     }
 
 

@@ -1,6 +1,8 @@
 """A scripted provider on a loopback port, for testing code against the real client."""
 
-from ._provider import ReceivedRequest, ScriptedProvider
+from ._batch_apis.batches import ScriptedBatch, ScriptedBatches
+from ._provider import ScriptedProvider
+from ._received import ReceivedRequest
 from ._steps import (
     Call,
     Cut,
@@ -29,6 +31,8 @@ __all__ = [
     "ReceivedRequest",
     "Reset",
     "Script",
+    "ScriptedBatch",
+    "ScriptedBatches",
     "ScriptedProvider",
     "Stall",
     "Status",

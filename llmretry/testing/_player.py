@@ -5,7 +5,7 @@ import selectors
 import socket
 import struct
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from math import inf
 
@@ -23,6 +23,7 @@ from ._steps import (
     Script,
     Stall,
     Status,
+    steps_of,
 )
 
 _EVENT_POLL = 0.002  # a socket and an event cannot be waited for together
@@ -38,13 +39,8 @@ class Player:
 
     def play(self, script: Script) -> bool:
         """Returns whether the connection can be used again. Raises OSError if the client left."""
-        steps = (
-            script
-            if isinstance(script, Iterable) and not isinstance(script, str | bytes)
-            else [script]
-        )
         dialect = self._dialect
-        for step in chain(steps, [None]):
+        for step in chain(steps_of(script), [None]):
             if isinstance(step, Content):
                 self._frames(b"")
                 self._frames(dialect.content(step))
@@ -97,7 +93,7 @@ class Player:
         headers["Content-Length"] = str(len(body))
         if step.retry_after is not None:
             headers["Retry-After"] = f"{step.retry_after:g}"
-        self._sock.sendall(_head(step.status, headers | dict(step.headers)) + body)
+        self._sock.sendall(head(step.status, headers | dict(step.headers)) + body)
 
     def _frames(self, data: bytes) -> None:
         """Send a stream's frames, after its opening ones. A plain answer gets only headers."""
@@ -110,7 +106,7 @@ class Player:
         if not self._began:
             self._began = True
             kind = self._dialect.stream_type if self._streaming else "application/json"
-            data = _head(200, {"Content-Type": kind, "Transfer-Encoding": "chunked"}) + data
+            data = head(200, {"Content-Type": kind, "Transfer-Encoding": "chunked"}) + data
         if data:
             self._sock.sendall(data)
 
@@ -140,6 +136,6 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
-def _head(status: int, headers: Mapping[str, str]) -> bytes:
+def head(status: int, headers: Mapping[str, str]) -> bytes:
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     return f"HTTP/1.1 {status} Scripted\r\n{lines}\r\n".encode()

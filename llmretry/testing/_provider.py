@@ -1,23 +1,22 @@
 """The scripted provider's server, and its record of what it was sent."""
 
-import json
 import re
 import socket
 import ssl
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from http.client import parse_headers
-from io import BufferedIOBase
 from typing import Any, Literal, Self
 from urllib.parse import unquote
 
 from .._client import Client
 from .._protocols.base import ProtocolName
+from ._batch_apis.batches import ScriptedBatches
+from ._batch_apis.routes import serve_batch_api
 from ._bedrock import BedrockDialect
 from ._dialects import DIALECTS
 from ._player import Player
+from ._received import ReceivedRequest, receive
 from ._steps import Script
 
 # For each cloud: a model that it has, and a path for the base URL that needs no setting.
@@ -27,33 +26,6 @@ _CLOUDS = {
     "foundry": ("claude-scripted", ""),
 }
 _BEDROCK_PATH = re.compile(r"/model/([^/]+)/invoke(-with-response-stream)?(\?|$)")
-
-
-@dataclass(frozen=True)
-class ReceivedRequest:
-    """A request as the provider saw it."""
-
-    protocol: ProtocolName
-    #: With its query.
-    path: str
-    #: With their names in lower case.
-    headers: dict[str, str]
-    json: dict[str, Any]
-    #: Which connection it came on, counted from 0.
-    connection: int
-    #: The bytes that ``json`` was read from.
-    body: bytes = field(default=b"", repr=False, compare=False, kw_only=True)
-    #: Set if the client hangs up before the script has ended.
-    hung_up: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
-
-    @property
-    def prompt(self) -> str:
-        """The text of the last message, in any protocol."""
-        last = (self.json.get("messages") or self.json.get("input") or self.json["contents"])[-1]
-        if isinstance(last, str):
-            return str(self.json["input"])
-        content = last.get("content") or last.get("parts") or last.get("output") or ""
-        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 class ScriptedProvider:
@@ -73,6 +45,8 @@ class ScriptedProvider:
             raise TypeError("ScriptedProvider needs at least one script")
         #: The requests received so far, in order.
         self.requests: list[ReceivedRequest] = []
+        #: The batches made here, and the means to steer them. The scripts answer their rows too.
+        self.batches = ScriptedBatches(self._script_for)
         self._scripts = scripts
         self._tls = tls
         self._changed = threading.Condition()
@@ -165,7 +139,7 @@ class ScriptedProvider:
     def _serve(self, sock: socket.socket, connection: int) -> None:
         try:
             with sock.makefile("rb") as file:
-                while (request := _receive(file, connection)) and self._answer(sock, request):
+                while (request := receive(file, connection)) and self._answer(sock, request):
                     pass
         except OSError:
             pass
@@ -176,13 +150,21 @@ class ScriptedProvider:
                 del self._served[threading.current_thread()]
                 sock.close()
 
-    def _answer(self, sock: socket.socket, request: ReceivedRequest) -> bool:
+    def _script_for(self, request: ReceivedRequest) -> tuple[int, Script]:
+        """Record a request. Returns its number and its script."""
         with self._changed:
             number = len(self.requests)
             self.requests.append(request)
             self._changed.notify_all()
         given = self._scripts[min(number, len(self._scripts) - 1)]
-        script = given(request) if callable(given) else given
+        return number, given(request) if callable(given) else given
+
+    def _answer(self, sock: socket.socket, request: ReceivedRequest) -> bool:
+        if (is_reusable := serve_batch_api(self.batches, self.url, sock, request)) is not None:
+            return is_reusable
+        if not request.body:
+            return False
+        number, script = self._script_for(request)
         dialect = DIALECTS[request.protocol](request.json.get("model", "scripted"), number)
         streaming = bool(request.json.get("stream")) or ":streamGenerateContent" in request.path
         if invoked := _BEDROCK_PATH.search(request.path):
@@ -193,21 +175,3 @@ class ScriptedProvider:
             if not self._closed:
                 request.hung_up.set()
             return False
-
-
-def _receive(file: BufferedIOBase, connection: int) -> ReceivedRequest | None:
-    words = file.readline().decode("latin-1").split()
-    headers = {name.lower(): value for name, value in parse_headers(file).items()}
-    size = int(headers.get("content-length", 0))
-    body = file.read(size)
-    if len(words) != 3 or not body or len(body) < size:
-        return None
-    fields = json.loads(body)
-    protocol: ProtocolName = "chat"
-    if "contents" in fields:
-        protocol = "gemini"
-    elif "input" in fields:
-        protocol = "responses"
-    elif "anthropic-version" in headers or "anthropic_version" in fields:
-        protocol = "anthropic"
-    return ReceivedRequest(protocol, words[1], headers, fields, connection, body=body)

@@ -93,3 +93,9 @@ Content = str | Reasoning | Thinking | Call
 Step = Content | bytes | Finish | Pause | Stall | Hang | Status | Error | End | Cut | Reset
 #: The answer to one request: a step, or several.
 Script = Step | Iterable[Step]
+
+
+def steps_of(script: Script) -> Iterable[Step]:
+    if isinstance(script, Iterable) and not isinstance(script, str | bytes):
+        return script
+    return [script]

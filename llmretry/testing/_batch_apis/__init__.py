@@ -1,0 +1,1 @@
+"""The scripted provider's Batch APIs."""
