@@ -89,6 +89,32 @@ def test_a_recording_that_is_easily_misread(serve, case, body):
         assert (reply.text, reply.reasoning.strip()) == (expect["text"], expect["reasoning"])
 
 
+AFTER_A_TOOL = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f"}}]},
+    {"role": "tool", "tool_call_id": "c", "content": "ok"},
+]
+
+
+@pytest.mark.parametrize(
+    ("case", "body"), [pytest.param(*rest, id=name) for name, *rest in cases("more/misjudged")]
+)
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "split"])
+def test_a_recording_that_is_easily_misjudged(serve, case, body, whole):
+    expect, provider = case["expect"], serve(Status(200, body) if whole else split(body, 0))
+    stream = provider.client(case["protocol"], streaming=case["stream"]).stream(AFTER_A_TOOL)
+    if "raises" in expect:
+        with pytest.raises(getattr(llmretry, expect["raises"])) as caught:
+            stream.result()
+        assert expect.get("message", "") in str(caught.value)
+        assert "proxy" not in str(caught.value) and "arguments" not in str(caught.value)
+        if expect.get("transient") is False:
+            assert (caught.value.transient, len(provider.requests)) == (False, 1)
+    else:
+        assert "".join(stream.text()) == stream.result().text == expect["text"]
+        assert stream.result().reasoning.count("The user is asking") <= 1
+
+
 @every_case
 def test_events_do_not_depend_on_the_split(case, body):
     whole = decode(case["protocol"], [body])

@@ -196,7 +196,9 @@ def test_endings_that_are_errors_in_any_spelling(
 
 
 @pytest.mark.parametrize("protocol", ["chat", "anthropic", "gemini"])
-@pytest.mark.parametrize("reason", ["complete", "pause_turn", "finished", "eos", "MAX_TOKENS"])
+@pytest.mark.parametrize(
+    "reason", ["complete", "pause_turn", "server_timeout", "finished", "eos", "MAX_TOKENS"]
+)
 def test_endings_that_are_returned(protocol, reason):
     reply = outcome(protocol, body(protocol, "Hi", reason=reason))
     assert (reply.text, reply.output_limited) == ("Hi", reason == "MAX_TOKENS")
@@ -211,9 +213,10 @@ def test_a_gateways_own_stop_does_not_hide_the_real_ending():
     assert error.partial.finish_reason == "content_filter"
 
 
-def test_a_paused_turn_needs_no_text():
+@pytest.mark.parametrize("reason", ["pause_turn", "server_timeout"])
+def test_a_paused_turn_needs_no_text(reason):
     content = [{"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}]
-    reply = outcome("anthropic", {"content": content, "stop_reason": "pause_turn"})
+    reply = outcome("anthropic", {"content": content, "stop_reason": reason})
     assert reply.message["llmretry"]["native"] == content
 
 
@@ -239,6 +242,8 @@ def test_a_doubled_data_prefix_loses_no_word():
         (["Hello", "Hello there"], "Hello there"),
         (["Hello", "Hello"], "Hello"),
         (["1", "10"], ProtocolError),
+        (["1", "10", "100"], ProtocolError),
+        (["1", "10", "100", "."], "110100."),
         (["1", "1"], ProtocolError),
         (["Hello", "Hello there", "What"], ProtocolError),
     ],
@@ -255,7 +260,7 @@ def test_text_under_message_is_right_or_an_error(texts, expected):
     "pieces",
     [
         ["The", "The sky", "The sky is"],
-        ["Hi", "Hi there"],
+        ["天空", "天空是蓝色的", "天空是蓝色的。因为空气散射的蓝光比红光更多一些。"],
         ["\n", "The", "The sky", "The sky is"],
         ["Caf\ufffd", "Café au lait is", "Café au lait is hot", "Café au lait is hot milk"],
         ["<think>a", "<think>a b", "<think>a b</think>Hi", "<think>a b</think>Hi there"],

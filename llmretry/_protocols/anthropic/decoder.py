@@ -84,6 +84,7 @@ class AnthropicDecoder(Decoder):
         builder, block, kind = self.builder, _Block(fields), fields["type"]
         self._blocks.append(block)
         if kind == "text":
+            builder.begin_block()
             block.pieces.append(builder.text(fields.get("text")))
         elif kind == "tool_use":
             block.call = builder.call(fields.get("id"), fields["name"])

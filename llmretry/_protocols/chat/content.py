@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..._base.errors import ProtocolError
 from ..replies.builder import ReplyBuilder
-from ..replies.repeats import check_for_repeats, is_cumulative
+from ..replies.repeats import adds_new_text, check_for_repeats
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -92,7 +92,7 @@ class MessageTexts:
             self._tags.add(text)
         elif text.startswith(texts[-1]):
             texts.append(text)
-            if self._form or is_cumulative([texts[0], *texts[-2:]]):
+            if self._form or _is_all_so_far(texts[0], text):
                 self._catch_up()
         elif self._form:
             raise _ambiguous()
@@ -113,6 +113,12 @@ class MessageTexts:
         self._form = "cumulative"
         self._tags.add(self._texts[-1].removeprefix(self._texts[0]))
         del self._texts[:-1]
+
+
+def _is_all_so_far(first: str, text: str) -> bool:
+    """Whether `text` begins with `first` by more than chance, as short words and numbers can."""
+    is_long = len(text.strip()) > 2 and not text.strip().isdigit()
+    return is_long and not first.isspace() and adds_new_text(first, text)
 
 
 def _ambiguous() -> ProtocolError:

@@ -73,7 +73,7 @@ class ChatDecoder(Decoder):
             elif not (choice.get("message") or choice.get("finish_reason")):
                 self._check_for_trouble(frame)
             if choice.get("message"):
-                self._message(choice["message"], beside_delta=bool(delta))
+                self._message(choice, delta or {})
             if choice.get("finish_reason"):
                 self._finish(choice, frame)
             if self._is_plain and self._messages and frame.get("object") != "chat.completion.chunk":
@@ -105,20 +105,25 @@ class ChatDecoder(Decoder):
         self.builder.identify(None, frame.get("model"))
         self.builder.finish(raw, ending)
 
-    def _message(self, message: Json, *, beside_delta: bool) -> None:
-        """Read a plain answer, a summary of the deltas so far, or a piece in place of a delta."""
+    def _message(self, choice: Json, delta: Json) -> None:
+        """Read a plain answer, a copy of the deltas so far, or a piece in place of a delta."""
+        message = choice["message"]
         content = message.get("content")
         if isinstance(content, dict | int | float):  # Cloudflare parses an answer that is JSON
             content = json_text(content)
-        if self._messages is None and not self.progress.has_payload:
-            if beside_delta and not (content or message.get("tool_calls") or self._is_plain):
+        if delta.get("content"):
+            self._messages = None  # the text comes in deltas, and a message only copies it
+        elif not (self._messages or self.progress.has_payload or any(self._content.head)):
+            if delta and not (content or message.get("tool_calls") or self._is_plain):
                 return
             self._messages = MessageTexts(self._content)
-        if self._messages is None or (beside_delta and self.builder.texts):
-            if isinstance(content, str):
-                self._content.add(
-                    unseen(chain(self._content.head, self.builder.texts), content) or ""
-                )
+        if self._messages is None:
+            # A copy may run ahead of the deltas, so it adds its rest only where they have stopped.
+            if isinstance(content, str) and (
+                choice.get("finish_reason") or not delta.get("content")
+            ):
+                so_far = chain(self._content.head, self.builder.texts)
+                self._content.add(unseen(so_far, content) or "")
         else:
             if not self.builder.texts:
                 self._delta(message | {"content": None, "tool_calls": None})
@@ -165,7 +170,9 @@ class ChatDecoder(Decoder):
     def _parts(self, parts: list[Any]) -> None:
         if not isinstance(parts, list):
             raise TypeError("content must be a string or a list")
-        for part in parts:
+        for place, part in enumerate(parts):
+            if place:
+                self.builder.begin_block()
             if isinstance(part, str):
                 self._content.add(part)
             elif part.get("type") in ("thinking", "reasoning"):

@@ -132,6 +132,27 @@ MODEL_FAILED = Cause(
     codes=(r"Model(Stream)?ErrorException", "output_parse_failed"),  # Bedrock's 424, Groq's 400
     transient=True,
 )
+WRONG_PATH = Cause(
+    BadRequest,
+    "The server has nothing at this path. Check base_url, which usually ends in /v1, and protocol.",
+    wordings=(r"unexpected endpoint or method",),  # LM Studio, in a 200
+)
+SET_UP_WRONGLY = Cause(
+    BadRequest,
+    "The server is not set up for this request. Change its settings or its model.",
+    wordings=(
+        r"requires --(jinja|enable-auto-tool-choice|tool-call-parser)",  # llama.cpp, vLLM
+        r"(image|audio) input is not supported|^unsupported param: ",  # llama.cpp, as a 500
+        r"cannot use tools with stream",  # the same
+        r"must provide a chat template",  # vLLM
+        r"no models loaded|error rendering prompt with jinja template",  # LM Studio
+    ),
+)
+WRONG_REGION = Cause(
+    BadRequest,
+    "Set base_url to the address for your project's region.",
+    codes=("data_residency_mismatch",),  # OpenAI
+)
 OVER_THE_RATE = Cause(
     BadRequest,
     "It is larger than the rate limit, so waiting cannot help. Shorten the prompt or max_tokens.",
@@ -140,6 +161,11 @@ RATE = Cause(RateLimited, "Try again later, or send fewer requests.")
 REQUEST = Cause(BadRequest, "Check the model's name, base_url and the request.")
 SERVER = Cause(ProviderError, "Try again later, or use another model.")
 
+# The causes that a code or a wording shows, whatever the status. The first that fits wins.
+_NAMED_CAUSES = (
+    *(OVERFLOW, FILTERED, BAD_SAMPLE, MODEL_FAILED, BAD_KEY),
+    *(WRONG_PATH, SET_UP_WRONGLY, WRONG_REGION),
+)
 _SIZES = r"(?i)Limit:? (\d{1,15}), (?:Used:? \d+, )?Requested:? ~?(\d{1,15})"
 
 # The status that the code of an error inside a 200 stands for. The first match wins.
@@ -177,7 +203,7 @@ def cause_of(status: int, codes: list[str], words: str, *, has_hint: bool) -> Ca
         return OVER_THE_RATE
     if status == 429:
         return RATE
-    for cause in (OVERFLOW, FILTERED, BAD_SAMPLE, MODEL_FAILED, BAD_KEY):
+    for cause in _NAMED_CAUSES:
         if cause.fits(codes, words):
             return cause
     if status in (401, 403):

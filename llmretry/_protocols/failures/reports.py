@@ -40,16 +40,30 @@ def is_filtered(error: LLMError) -> bool:
 
 
 def is_report(frame: Json) -> bool:
-    """Whether a frame with no ``error`` and no content reports a failure all the same."""
+    """Whether a frame says that it is an error, though it has no ``error`` field."""
     if isinstance(status := frame.get("base_resp"), dict):  # MiniMax sends one with every answer
         return bool(status.get("status_code"))
+    return "error" in (frame.get("object"), frame.get("type"))
+
+
+def looks_like_a_report(frame: Json) -> bool:
+    """Whether a frame with no content has the fields that gateways put in their errors."""
     names = [str(frame.get(key))[:100].lower() for key in ("object", "type", "status", "event")]
     if any(name.endswith(("error", "exception", "failed")) for name in names):
         return True
     said = (key.lower() for key, value in frame.items() if value)
     if any(key == "detail" or key.endswith(_ERROR_KEYS) for key in said):
         return True
-    has_code = _status_in(frame) or frame.get("code") not in (None, "", 0, "0", 200, "200")
+    # Some servers put a code of their own for success, such as "OK", in every chunk.
+    has_own_code = "choices" not in frame and frame.get("code") not in (
+        None,
+        "",
+        0,
+        "0",
+        200,
+        "200",
+    )
+    has_code = _status_in(frame) or has_own_code
     return frame.get("success") is False or bool(has_code and frame.keys() & _WORDS_AT)
 
 

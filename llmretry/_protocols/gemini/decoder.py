@@ -42,7 +42,9 @@ class GeminiDecoder(Decoder):
             builder.identify(frame.get("responseId"), frame.get("modelVersion"))
         if candidates := frame.get("candidates"):
             if answer := self._first_answer(candidates) if self._several else candidates[0]:
-                for part in (answer.get("content") or {}).get("parts") or ():
+                for place, part in enumerate((answer.get("content") or {}).get("parts") or ()):
+                    if place or "text" not in part:
+                        builder.begin_block()
                     self._part(part)
                 if answer.get("finishReason"):
                     builder.identify(None, frame.get("modelVersion"))

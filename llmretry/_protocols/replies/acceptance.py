@@ -1,6 +1,7 @@
 """Whether a response that ended properly can be returned as a `Reply`. Nothing here has state."""
 
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from ..._base.errors import (
@@ -40,7 +41,7 @@ _LIMITS: dict[Ending | None, str] = {
 _FAILURES: dict[Ending | None, tuple[type[LLMError], bool, str]] = {
     Ending.WINDOW: (ContextOverflow, False, _LIMITS[Ending.WINDOW]),
     Ending.FILTER: (TruncatedStream, False, _LIMITS[Ending.FILTER]),
-    Ending.BAD_CALL: (BrokenToolCall, True, "Try again, or simplify the tools."),
+    Ending.BAD_CALL: (BrokenToolCall, True, "Try again, or check the tools that you offer."),
     Ending.BAD_ANSWER: (ProviderError, True, "Try again."),
     Ending.BAD_SCHEMA: (InvalidOutput, False, "Simplify the schema."),
     Ending.BAD_HISTORY: (BadRequest, False, "Append each reply.message unchanged."),
@@ -62,7 +63,9 @@ def accepted_calls(decoder: Decoder) -> dict[PendingCall, Json]:
         raise fault
     is_paused = ending is Ending.PAUSE and (builder.progress.works or builder.progress.has_payload)
     if not (builder.calls or is_paused or any(map(str.strip, builder.texts))):
-        raise _empty(builder, limit)
+        raise _empty(builder, limit or _silence_after_a_tool(builder, decoder.request))
+    if ending is Ending.BAD_CALL:  # the provider says why, so the arguments are not to blame
+        raise _failure(builder)
     calls = {}
     for call, arguments in whole_calls(decoder, ended_normally=ending is None or ending in NORMAL):
         if arguments is None:
@@ -77,7 +80,8 @@ def accepted_calls(decoder: Decoder) -> dict[PendingCall, Json]:
     if not (calls or is_paused) and (why := _why_a_call_is_due(builder, decoder.request)):
         advice = limit or "Try again, or use a model that supports tools."
         raise BrokenToolCall(f"No tool call came, though {why}. {advice}", transient=not limit)
-    check_for_repeats(builder.texts)
+    for block in builder.blocks():
+        check_for_repeats(block)
     return calls
 
 
@@ -121,6 +125,14 @@ def _limit(builder: ReplyBuilder, request: Request) -> str | None:
     ):
         return "A stop sequence ended it: change the stop sequences or the prompt."
     return _LIMITS.get(_ending(builder))
+
+
+def _silence_after_a_tool(builder: ReplyBuilder, request: Request) -> str | None:
+    """The advice if Claude chose to add nothing to a tool's result. A resend would get the same."""
+    last_turn = takewhile(lambda m: m["role"] != "assistant", reversed(request.messages))
+    if builder.raw_finish_reason == "end_turn" and any(m["role"] == "tool" for m in last_turn):
+        return "The model had nothing to add to the tool's result. To get more, add a user message."
+    return None
 
 
 def _why_a_call_is_due(builder: ReplyBuilder, request: Request) -> str | None:

@@ -4,7 +4,8 @@ Whitespace before the first payload is held back, and delivered with it. Later w
 delivered at once, but is no progress.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from zlib import crc32
 
 from ..._base.errors import TruncatedStream
@@ -32,6 +33,7 @@ class ReplyBuilder:
         self.ending: Ending | None = None
         self.raw_finish_reason: str | None = None
         self.finish_details = ""
+        #: The id that the body gives the answer. A header may give the request another.
         self.request_id: str | None = None
         self.served_model: str | None = None
         self._events: list[Payload] | None = [] if collect_events else None
@@ -40,6 +42,7 @@ class ReplyBuilder:
         self._announced = 0  # how many calls the caller has been told of
         self._held: list[PendingCall] = []  # calls that may repeat an earlier one, and those after
         self._placeholders: list[PendingCall] = []
+        self._block_starts = [0]  # where in `texts` each block begins
         self._half = ""  # the first half of a surrogate pair
 
     def take(self) -> Sequence[Payload]:
@@ -72,6 +75,15 @@ class ReplyBuilder:
         if self._events is not None:
             self._events.append(TextDelta(piece))
         return piece
+
+    def begin_block(self) -> None:
+        """Note that the next text belongs to another block, message or part of the answer."""
+        self._block_starts.append(len(self.texts))
+
+    def blocks(self) -> Iterator[list[str]]:
+        """The pieces of each block of text."""
+        bounds = pairwise([*self._block_starts, len(self.texts)])
+        return (self.texts[start:end] for start, end in bounds)
 
     def reasoning(self, piece: str | None) -> str:
         """Add to the visible reasoning. Returns what was added."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from ..._base.errors import BrokenToolCall, LLMError
 from ..._base.reply import Json, Usage
-from ..failures.reports import from_report, is_report
+from ..failures.reports import from_report, is_report, looks_like_a_report
 from ..framing.joiner import HEARTBEAT
 from ..requests.request import Request
 from ..values import excerpt, json_safe
@@ -37,6 +37,7 @@ class Decoder(ABC):
         #: The provider's own report of usage.
         self.raw_usage: Json = {}
         self._is_plain = False
+        self._suspect: tuple[Json, int] | None = None  # a frame, and the outputs before it
 
     @abstractmethod
     def feed(self, frame: Json) -> None:
@@ -69,6 +70,15 @@ class Decoder(ABC):
         """The error for a tool call that came, and that is not among the builder's calls."""
         return None
 
+    def suspected_failure(self) -> LLMError | None:
+        """The error in a frame that looked like a report, unless the answer went on after it.
+
+        Such a frame may be about something else, such as one search that failed.
+        """
+        if self._suspect and self._suspect[1] == self.progress.outputs:
+            return from_report(self._suspect[0])
+        return None
+
     def answer(self) -> str:
         """The part of the text that answers the request."""
         return "".join(self.builder.texts)
@@ -89,6 +99,10 @@ class Decoder(ABC):
         """Take a frame with no output, which may be a report of a failure whatever else it is."""
         if is_report(frame):
             raise self._failure(frame)
+        if looks_like_a_report(frame):
+            self._report_usage(frame.get("usage"))
+            self._suspect = frame, self.progress.outputs
+            self.progress.cannot_read(excerpt(frame))
         said = [frame[key] for key in frame if key not in _ENVELOPE and type(frame[key]) is str]
         message = frame.get("message")
         if (

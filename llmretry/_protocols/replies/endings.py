@@ -36,7 +36,7 @@ _ROWS: dict[str, Ending | None] = {
     r"|null|none|nil|undefined|unknown|false|0|.*unspecified|inprogress|queued|pending": None,
     r"stop|eos(token)?|endturn|stop(sequence|word)|completed": Ending.STOP,
     r"(tool|function)(calls?|use)": Ending.CALLS,
-    r"pauseturn|compaction": Ending.PAUSE,
+    r"pauseturn|compaction|servertimeout": Ending.PAUSE,
     r"modellength|maxmodellen|errorlimit"
     r"|.*context.*(window|length|limit|exceed|overflow|full).*": Ending.WINDOW,
     r"limit|.*(length|max.*tokens?|(token|output)limit).*": Ending.LENGTH,

@@ -8,7 +8,14 @@ import re
 import typing
 from collections.abc import Iterable, Sequence
 
-from ..._base.errors import ConnectionFailed, LLMError, ProtocolError, TruncatedStream
+from ..._base.errors import (
+    Cancelled,
+    ConnectionFailed,
+    LLMError,
+    ProtocolError,
+    ProviderError,
+    TruncatedStream,
+)
 from ..._base.reply import Json, Reply, ToolCall
 from ..base import Protocol
 from ..failures.reports import from_report
@@ -52,7 +59,7 @@ class ResponseReader(typing.Protocol):
         """The whole reply, or raise why there is none. `fault` ended the response, if one did."""
 
     def partial(self) -> Reply:
-        """What came before a failure."""
+        """What has come so far. Its ``request_id`` is the id that the body gives the answer."""
 
     def answer(self) -> str:
         """The reply's text without any commentary before it, to be parsed as typed output."""
@@ -104,6 +111,9 @@ class Reader:
         A body with nothing in it passes, since it has no answer to cut short.
         """
         progress, recognized = self.progress, self._decoder.recognized
+        is_explained = isinstance(fault, Cancelled | ProviderError)
+        if not is_explained and (failure := self._decoder.suspected_failure()):
+            raise failure
         is_break = isinstance(fault, ConnectionFailed | TruncatedStream) and fault.transient
         if fault and not (is_break and progress.is_whole(broken=True)):
             raise fault

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import groupby
 
-from ..._base.errors import LLMError
+from ..._base.errors import LLMError, ProviderError
 from ..._base.reply import Json, Usage
 from .. import openai
 from ..failures.reports import from_report
@@ -13,7 +13,7 @@ from ..replies.decoder import Decoder, cannot_return
 from ..replies.endings import NORMAL, Ending, ending_of
 from ..replies.repeats import unseen
 from ..requests.request import Request
-from ..values import json_safe, json_text, parse_json
+from ..values import excerpt, json_safe, json_text, parse_json
 from .request import call_item
 
 _REASONING_DELTAS = {
@@ -27,17 +27,10 @@ _OTHER_DELTAS = {
     "response.audio.delta",
     "response.audio.transcript.delta",
 }
-# The calls that the provider always runs itself.
-_HOSTED_CALLS = {
-    f"{tool}_call"
-    for tool in (
-        "web_search",
-        "file_search",
-        "x_search",
-        "code_interpreter",
-        "image_generation",
-        "mcp",
-    )
+# A function's call is in the `Reply`, and the provider always runs the others here.
+_SETTLED_CALLS = {
+    *("function_call", "web_search_call", "file_search_call", "x_search_call"),
+    *("code_interpreter_call", "image_generation_call", "mcp_call"),
 }
 
 
@@ -66,6 +59,8 @@ class ResponsesDecoder(Decoder):
             if "output" in frame or frame.get("object") == "response":
                 self.recognized = True
                 self._end(frame, frame.get("status") or "completed")
+                if self._is_plain and not self.progress.ended:
+                    _check_is_no_job(frame)
             else:
                 self.recognized |= kind == "keepalive"
                 self._unknown(frame)
@@ -76,6 +71,8 @@ class ResponsesDecoder(Decoder):
         elif kind in _REASONING_DELTAS:
             self._saw_reasoning = True
             self.builder.reasoning(frame.get("delta"))
+        elif kind == "response.content_part.added":
+            self.builder.begin_block()
         elif kind == "response.output_item.added":
             self._item_added(frame["item"], frame.get("output_index"))
         elif kind == "response.output_item.done":
@@ -115,7 +112,8 @@ class ResponsesDecoder(Decoder):
         )
         for item in items:
             kind = str(item.get("type"))
-            is_call = kind.endswith("_call") and kind not in ("function_call", *_HOSTED_CALLS)
+            # The caller answers a call by its call_id, so one without it is the provider's own.
+            is_call = kind.endswith("_call") and item.get("call_id") and kind not in _SETTLED_CALLS
             is_run = (
                 item.get("execution") == "server"
                 or str(item.get("call_id")) in answered
@@ -145,6 +143,7 @@ class ResponsesDecoder(Decoder):
     def _item_added(self, item: Json, position: object) -> None:
         kind = item.get("type")
         self._open_items += 1
+        self.builder.begin_block()
         if kind == "function_call":
             self._call_for(item, position, is_new=True)
         elif kind != "message":
@@ -160,6 +159,7 @@ class ResponsesDecoder(Decoder):
         is_repeat = key in self._items
         self._items[key] = item
         self._open_items -= 1
+        self.builder.begin_block()
         if kind == "function_call":
             self._settle(self._call_for(item, position, is_new=False), item.get("arguments"))
             self.progress.end_call()
@@ -238,10 +238,11 @@ class ResponsesDecoder(Decoder):
             call.unfinished |= item.get("status") == "incomplete"
         raw = (response.get("incomplete_details") or {}).get("reason") or status
         ending, cap = ending_of(raw), self.request.max_tokens
+        is_at_cap = cap is not None and self._count("output_tokens") == cap
         if status == "incomplete" and (ending is None or ending in NORMAL):
             ending = Ending.FAILURE
-        elif ending is Ending.STOP and cap and self._count("output_tokens") == cap:
-            ending = Ending.LENGTH  # llama.cpp says "completed" even then
+        elif ending is Ending.STOP and is_at_cap and "incomplete_details" not in response:
+            ending = Ending.LENGTH  # llama.cpp has no such field, and always says "completed"
         if ending:  # it has none while it is queued or in progress
             builder.finish(raw, ending)
             self.progress.end()
@@ -277,6 +278,18 @@ class ResponsesDecoder(Decoder):
         if "message" not in kinds and (text := "".join(self.builder.texts)):
             native.append({"type": "message", "role": "assistant", "content": text})
         return [*native, *waiting]
+
+
+def _check_is_no_job(response: Json) -> None:
+    """Raise if the server took the request as a background job. A resend would start another."""
+    status = response.get("status")
+    if status == "queued" or response.get("background"):
+        raise ProviderError(
+            f"The response {excerpt(response.get('id'))} is a background job that is {status}, so "
+            "it has no answer yet. Fetch it with the provider's SDK, or leave out 'background'.",
+            transient=False,
+            code=str(status),
+        )
 
 
 def _joined(parts: str | list[Json] | None, key: str = "text") -> str:
