@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from inspect import iscoroutinefunction
@@ -13,7 +13,17 @@ from typing import Any, ClassVar, Self
 
 from ._base import clock
 from ._base.errors import Cancelled, ConfigError, LLMError
-from ._base.events import Done, Event, Payload, ReasoningDelta, ToolCallDelta, Waiting
+from ._base.events import (
+    AttemptStarted,
+    Done,
+    Event,
+    Payload,
+    ReasoningDelta,
+    Restarted,
+    TextDelta,
+    ToolCallDelta,
+    Waiting,
+)
 from ._base.reply import Json, Reply
 from ._base.threads import this_process
 from ._call.report import log_fields
@@ -40,7 +50,9 @@ class EventStream:
 
     The last event is ``done`` or ``error``. If the browser leaves first, the call is cancelled.
 
-    :param on_done: Called exactly once, with the :class:`~llmretry.Reply` or the
+    :param stream: A :class:`~llmretry.Stream`, or a generator that yields the events of several
+        in turn, as a tool loop does.
+    :param on_done: Called exactly once, with the last :class:`~llmretry.Reply` or the
         :class:`~llmretry.LLMError`. If the browser left, that is :class:`~llmretry.Cancelled`.
     :param reasoning: Whether the browser gets the model's reasoning.
     :param tool_arguments: Whether the browser gets the arguments of tool calls.
@@ -58,16 +70,16 @@ class EventStream:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: Stream | Iterable[Event],
         *,
         on_done: Callable[[Reply | LLMError], object] | None = None,
         reasoning: bool = False,
         tool_arguments: bool = False,
     ) -> None:
+        self._stream = stream if isinstance(stream, Stream) else _SeveralCalls(stream)
         if on_done is not None and (not callable(on_done) or iscoroutinefunction(on_done)):
-            stream.close()
+            self._stream.close()
             raise ConfigError(f"on_done must be a function, and not async. It is {on_done!r}.")
-        self._stream = stream
         self._view = _BrowserView(reasoning=reasoning, tool_arguments=tool_arguments)
         self._held: deque[Event] = deque()  # read by `wait`, and not yet sent
         self._has_output = False
@@ -170,7 +182,7 @@ class EventStream:
                 raise
             if isinstance(event, Done):
                 self._end(event.reply)
-            self._call_id = self._call_id or getattr(event, "call_id", "")
+            self._call_id = getattr(event, "call_id", self._call_id)
             return event
 
     def _next_event(self) -> Event:
@@ -188,6 +200,69 @@ class EventStream:
                 self._on_done(outcome)
             except Exception:  # the browser is still owed its last event
                 log.exception("The on_done function of an EventStream failed.")
+
+
+class _SeveralCalls:
+    """Calls made in turn, with the methods of one `Stream`. It keeps each `Done` to itself."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        if not isinstance(events, Iterable):
+            raise _not_events(type(events).__name__)
+        self._events = iter(events)
+        self._is_cancelled = False
+        self._error: LLMError | None = None
+        self._reply: Reply | None = None  # the latest call's, once it is whole
+        self._texts: list[str] = []  # the latest call's
+
+    def __next__(self) -> Event:
+        while not (self._is_cancelled or self._error):
+            try:
+                event = next(self._events)
+            except LLMError as error:
+                self._error = error
+                break
+            if not isinstance(event, Event):
+                self._error = _not_events(f"an item of type {type(event).__name__}")
+            elif isinstance(event, Done):
+                self._reply = event.reply
+            else:
+                self._note(event)
+                return event
+        raise StopIteration
+
+    def _note(self, event: Event) -> None:
+        is_new_call = isinstance(event, AttemptStarted) and event.attempt == 1
+        if is_new_call or isinstance(event, Restarted):
+            self._reply, self._texts = None, []
+        elif isinstance(event, TextDelta):
+            self._texts.append(event.text)
+
+    def cancel(self) -> None:
+        """Stop at the next event. A generator cannot be closed while another thread runs it."""
+        self._is_cancelled = True
+
+    close = cancel
+
+    def result(self) -> Reply:
+        """Close the generator, which hangs up on its call. Return the last reply, or raise."""
+        if isinstance(self._events, Generator):
+            try:
+                self._events.close()
+            except Exception:  # on_done is still owed its call
+                log.exception("The generator of an EventStream failed as it was closed.")
+        if self._is_cancelled and not self._error:
+            so_far = Reply("".join(self._texts), finish_reason="other") if self._texts else None
+            self._error = Cancelled("The call was cancelled.", partial=self._reply or so_far)
+        if self._error or not self._reply:
+            raise self._error or _not_events("events that end before their call's Done")
+        return self._reply
+
+
+def _not_events(given: str) -> ConfigError:
+    return ConfigError(
+        f"EventStream was given {given}. Give it client.stream(...), or a generator that does "
+        "'yield from client.stream(...)' for each call."
+    )
 
 
 class _BrowserView:

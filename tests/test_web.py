@@ -282,3 +282,80 @@ def test_importing_it_does_not_load_asyncio():
     assert (
         run_python("-c", "import sys, llmretry.web; print('asyncio' in sys.modules)") == "False\n"
     )
+
+
+def tool_loop(client, run_tool=lambda: None):
+    while True:
+        stream = client.stream("Hi")
+        yield from stream
+        if not stream.result().tool_calls:
+            return
+        run_tool()
+
+
+LOOKING = ["Looking.", Call("f")]
+
+
+@pytest.mark.parametrize(
+    ("second", "last", "kind"),
+    [("Found", "done", llmretry.Reply), (["Found", Error()], "error", llmretry.ProviderError)],
+)
+@pytest.mark.parametrize("asgi", [False, True])
+def test_the_calls_of_a_tool_loop_end_once(serve, second, last, kind, asgi):
+    async def frames():
+        return [frame async for frame in body]
+
+    outcomes = []
+    body = EventStream(tool_loop(serve(LOOKING, second).client()), on_done=outcomes.append).wait()
+    sent = events(asyncio.run(frames()) if asgi else body)
+    assert [event["text"] for event in sent if "text" in event] == ["Looking.", "Found"]
+    assert [event for event in sent if event["type"] in ("done", "error")] == sent[-1:]
+    assert (sent[-1]["type"], [type(outcome) for outcome in outcomes]) == (last, [kind])
+    assert getattr(outcomes[0], "partial", outcomes[0]).text == "Found"
+
+
+@pytest.mark.parametrize("while_reading", [False, True])
+def test_leaving_a_tool_loop_hangs_up_on_its_latest_call(serve, while_reading):
+    outcomes, provider = [], serve(LOOKING, ["So far", Stall()])
+    body = EventStream(tool_loop(provider.client()), on_done=outcomes.append)
+    frames = iter(body)
+    next(frame for frame in frames if b"So far" in frame)
+    reader = threading.Thread(target=list, args=[frames if while_reading else ()])
+    reader.start()
+    body.close()
+    reader.join()
+    assert provider.requests[1].hung_up.wait(PATIENCE)
+    assert [(type(e), e.partial.text) for e in outcomes] == [(llmretry.Cancelled, "So far")]
+
+
+def test_on_done_is_called_when_a_tool_raises(serve):
+    outcomes = []
+    body = EventStream(tool_loop(serve(LOOKING).client(), lambda: 1 / 0), on_done=outcomes.append)
+    with pytest.raises(ZeroDivisionError):
+        events(body)
+    assert [(type(e), e.partial.text) for e in outcomes] == [(llmretry.Cancelled, "Looking.")]
+
+
+def test_on_done_is_called_when_a_generator_fails_to_close(serve):
+    def turns():
+        try:
+            yield from serve(Stall()).client().stream("Hi")
+        finally:
+            raise OSError
+
+    outcomes = []
+    body = EventStream(turns(), on_done=outcomes.append)
+    frames = iter(body)
+    next(frames)
+    frames.close()
+    assert [type(outcome) for outcome in outcomes] == [llmretry.Cancelled]
+
+
+def test_what_is_not_the_events_of_whole_calls_is_an_error(serve):
+    client, outcomes = serve("Hi").client(), []
+    with pytest.raises(llmretry.ConfigError, match="given Reply"):
+        EventStream(client.complete("Hi"))
+    unfinished = [*client.stream("Hi"), *list(client.stream("Hi"))[:-1]]
+    for given in client.stream("Hi").text(), [], unfinished:
+        assert events(EventStream(given, on_done=outcomes.append))[-1]["type"] == "error"
+    assert [type(outcome) for outcome in outcomes] == [llmretry.ConfigError] * 3

@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from llmretry.testing import Error, Pause, Reasoning, ScriptedProvider, Stall, Status
+from llmretry.testing import Call, Error, Pause, Reasoning, ScriptedProvider, Stall, Status
+from llmretry.web import EventStream
 from tests.support import PATIENCE, eventually
 
 from .processes import provider_file
@@ -107,6 +108,20 @@ def test_failures(page):
     send(page, "Refuse", "Failed: not authorized.")
     assert_shown(page, "Break", "Half", "Down", "From the fallback")
     expect(page.get_by_label("Message")).to_have_value("Refuse")
+
+
+def test_a_restart_takes_back_the_text_of_its_own_call(page, serve):
+    looking = ["Looking. ", Call("f")]
+    client = serve(["Loo", Error()], looking, ["It is", Error()], "It is sunny.").client()
+
+    def turns():
+        for _ in range(2):
+            yield from client.stream("Hi", restart=True)
+
+    body = b"".join(EventStream(turns()))
+    page.route("**/stream", lambda route: route.fulfill(body=body))
+    send(page, "Weather", "Done.")
+    assert_shown(page, "Weather", "Looking. It is sunny.")
 
 
 @pytest.mark.soak
