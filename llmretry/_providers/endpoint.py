@@ -31,7 +31,7 @@ from .keys import (
     key_in_environment,
     refuses_the_key,
 )
-from .rows import PROVIDERS, Provider, base_of, provider_at, split_name
+from .rows import PROVIDERS, Provider, base_of, provider_at, provider_named_in, split_name
 from .traits import traits_of
 
 _HEADERS = {
@@ -192,10 +192,9 @@ class Endpoint:
 
     def sibling(self, model: str) -> "Endpoint | None":
         """The endpoint for a fallback's name, if that means this address and this key."""
-        prefix, colon, rest = model.partition(":")
-        if colon and prefix.lower() in PROVIDERS:
-            return self.with_model(model, None) if rest and self._is(prefix.lower()) else None
-        return None if self.is_named else self.with_model(model, None)
+        name = provider_named_in(model)
+        is_here = self._is(name) if name else not self.is_named
+        return self.with_model(model, None) if is_here else None
 
     def with_model(self, model: str | None, api_key: ApiKey | None) -> "Endpoint":
         """This address, with another model or another key. None keeps the present one."""
@@ -211,14 +210,13 @@ class Endpoint:
         return name == self.protocol_name and self.provider.base_url == PROVIDERS[name].base_url
 
     def _model_changes(self, model: str) -> dict[str, Any]:
-        prefix, colon, rest = _checked_model(model).partition(":")
-        if colon and prefix.lower() in PROVIDERS:
-            if not self._is(prefix.lower()):
+        if name := provider_named_in(_checked_model(model)):
+            if not self._is(name):
                 raise ConfigError(
                     f"{model!r} is at another provider than this client, whose address and key "
                     "must not be used for it. Make another Client for it."
                 )
-            model = _checked_model(rest)
+            model = _checked_model(model.partition(":")[2])
         if model == self.model:
             return {}
         changes: dict[str, Any] = {"model": model}

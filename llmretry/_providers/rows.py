@@ -212,6 +212,12 @@ PROVIDERS = {
 _UNKNOWN = Provider(protocol="chat")
 
 
+def provider_named_in(model: str) -> str | None:
+    """The provider whose name `model` starts with, as in ``"openai:gpt-6-sol"``."""
+    prefix, colon, _ = model.partition(":")
+    return prefix.lower() if colon and prefix.lower() in PROVIDERS else None
+
+
 def split_name(model: str) -> tuple[str, str]:
     """The provider and the model in ``"provider:model"``."""
     name, colon, rest = model.partition(":")

@@ -9,7 +9,7 @@ import pytest
 import llmretry
 from llmretry import Client, ConfigError, Policy
 from llmretry._providers import files
-from llmretry.testing import Pause
+from llmretry.testing import Pause, Status
 
 from ..http.pki import Pki
 from ..support import SHORT, failure_of
@@ -172,6 +172,23 @@ def test_a_file_of_the_first_version_opens_with_its_applications_keys(monkeypatc
     assert "owner" not in caplog.text
 
 
+def test_a_file_of_the_third_version():
+    options = files.load(STORED / "provider-3.yaml").options
+    (replica,), (small, named, filed) = options.pop("replicas"), options.pop("fallbacks")
+    assert options == {
+        "memory": str(STORED / "state" / "llm"),
+        "requests_per_minute": 500,
+        "tokens_per_minute": 2_000_000,
+        "priority": "low",
+        "prices": {"input": 3, "output": 15, "cached": 0.3},
+    }
+    assert (replica.fields.name, replica.fields.api_key_env) == ("west", "WEST_KEY")
+    assert replica.options == {"headers": {"x-api-version": "2024-10-21"}}
+    assert (small, filed.fields.name) == ("small", "gateway")
+    endpoint, settings = named.resolve({"api_key": "k"})
+    assert (endpoint.base.netloc, settings) == ("api.anthropic.com", {"start_timeout": 20})
+
+
 def test_a_file_of_the_second_version():
     assert files.load(STORED / "provider-2.yaml").options == {
         "verify": False,
@@ -202,6 +219,17 @@ def test_a_file_of_the_second_version():
         "headers: {First Name: a}",
         "headers: &loop {a: *loop}",
         "extra_body: text",
+        "fallbacks: true",
+        "fallbacks: [{big: [small]}]",
+        "fallback: small",
+        "replicas: 3",
+        "memory: 512Mi",
+        "memory: {turns: 5}",
+        "memory: postgres://db/app",
+        "priority: 1",
+        "tokens_per_minute: 60,000",
+        "requests_per_minute: 0",
+        "prices: {small: 3}",
         "Verify: a\nproxy: b\ncerts: c\nextraBody: d\nledge: e",
     ],
 )
@@ -260,3 +288,32 @@ def test_proxies_from_a_file(serve, load):
 
 def test_a_missing_file_that_is_overridden_does_no_harm(load):
     assert load("cert: gone.pem", cert=None).model == "m"
+
+
+@pytest.mark.parametrize("more", ["fallbacks: [small]", "fallbacks: small"])
+def test_a_fallback_by_name(serve, load, more):
+    provider = serve(Status(500), "Hi")
+    assert load(more, provider.url, max_retries=0).complete("Hi").model == "small"
+
+
+def test_files_and_mappings_that_name_each_other_are_read_once(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: a\nfallbacks: [b.yaml, a.yaml]")
+    (tmp_path / "b.yaml").write_text(
+        "model: b\nfallbacks: [./a.yaml, &c {driver: gemini, model: c, fallbacks: [*c]}]"
+    )
+    (b,) = files.load(tmp_path / "a.yaml").options["fallbacks"]
+    (c,) = b.options["fallbacks"]
+    assert (b.fields.model, c.fields.model, c.options["fallbacks"]) == ("b", "c", [])
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("fallbacks: [gone.yaml]", "gone.yaml: cannot be read"),
+        ("replicas: [a, {driver: gemini, modle: m}]", r"yaml: replicas\[1\]: unknown key 'modle'"),
+        ("fallbacks: [{driver: gemini, api_key: secret}]", "api_key is not read"),
+    ],
+)
+def test_a_fault_in_another_provider_says_where_it_is(load, more, words):
+    with pytest.raises(ConfigError, match=words):
+        load(more)

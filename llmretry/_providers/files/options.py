@@ -9,14 +9,18 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..._base.errors import ConfigError
 from ..._base.policy import is_finite
 from ..._http.options import ConnectionOptions
 from ..._protocols.requests.body import merged
+from ..._protocols.requests.request import Priority
 from ..keys import checked_headers
+from ..prices import checked_prices
+from ..rows import provider_named_in
 
+_OTHER_MODELS = "a list of model names, provider files, or mappings with a model and a base_url"
 #: Each key, and the form of its value.
 FORMS = {
     "verify": "true, false or the path of certificates",
@@ -25,6 +29,13 @@ FORMS = {
     "headers": "a mapping of header names to lines of ASCII",
     "extra_body": "a mapping",
     "hedge": "true, false or a number of seconds above 0",
+    "fallbacks": _OTHER_MODELS,
+    "replicas": _OTHER_MODELS,
+    "memory": "the path of a directory, or a redis:// URL",
+    "requests_per_minute": "a plain number above 0",
+    "tokens_per_minute": "a plain number above 0",
+    "priority": "normal or low",
+    "prices": "a mapping such as '{input: 3, output: 15}'",
 }
 _CERTIFICATE_NAME = re.compile(r"\.(pem|crt|cer|cert|key|der|p12|pfx|ca-bundle)$", re.IGNORECASE)
 
@@ -41,17 +52,36 @@ def option_from(key: str, value: Any, folder: Path) -> Any:
         case "cert", [str(), str()]:
             pair = tuple(_path(name, folder) for name in value)
             return pair if all(pair) else None
-        case "hedge", str() if re.fullmatch(r"\s*\d+(\.\d+)?\s*", value):
-            return float(value) or None
-        case "hedge", _ if is_finite(value) and value > 0:
-            return value
+        case "hedge" | "requests_per_minute" | "tokens_per_minute", _:
+            number = number_from(value)
+            return number if number is not None and number > 0 else None
         case "proxies", dict() if _names_proxies(value):
             return value
         case "headers", dict():
             return _headers(value)
         case "extra_body", dict() if all(isinstance(name, str) for name in value):
             return value
+        case "fallbacks" | "replicas", _:
+            entries = value if isinstance(value, list) else [value]
+            entries = [entry for entry in entries if entry is not None]
+            return entries if all(map(_is_a_model, entries)) else None
+        case "memory", str():
+            return _memory(value.strip(), folder)
+        case "priority", str() if value.strip().lower() in get_args(Priority):
+            return value.strip().lower()
+        case "prices", dict():
+            return _prices(value)
     return None
+
+
+def number_from(value: Any) -> float | None:
+    """The number in `value`, if it is one beyond doubt. "60,000" and "1.000,5" are not."""
+    # It may be quoted, or be 1e3, which YAML reads as text.
+    if isinstance(value, str) and re.fullmatch(r"\s*-?\d+(\.\d+)?([eE]-?\d)?\s*", value):
+        value = float(value)
+    if not is_finite(value):
+        return None
+    return int(value) if value == int(value) else float(value)
 
 
 def laid_over(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,6 +117,31 @@ def _path(text: str, folder: Path) -> str | None:
     except (OSError, ValueError):
         is_ours = False
     return str(path) if is_ours else None
+
+
+def _is_a_model(entry: object) -> bool:
+    if isinstance(entry, dict):
+        has_address = bool(entry.keys() & {"base_url", "driver"})
+        return has_address or provider_named_in(str(entry.get("model"))) is not None
+    return isinstance(entry, str) and bool(entry.strip())
+
+
+def _memory(text: str, folder: Path) -> str | None:
+    if "://" in text:
+        return text if text.startswith(("redis://", "rediss://")) else None
+    is_a_size = re.fullmatch(r"[\d.]+ ?[kmgt]i?b?", text, re.IGNORECASE)  # such as 512Mi
+    return None if is_a_size or not text else str(folder / os.path.expanduser(text))
+
+
+def _prices(value: dict[Any, Any]) -> dict[str, Any] | None:
+    prices: dict[str, Any] = {
+        str(name): number_from(price) for name, price in value.items() if price is not None
+    }
+    try:
+        checked_prices(prices)
+    except ConfigError:
+        return None
+    return prices
 
 
 def _names_proxies(value: dict[Any, Any]) -> bool:

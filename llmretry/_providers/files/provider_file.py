@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,15 +12,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ..._base.errors import ConfigError
-from ..._base.policy import POLICY_FIELDS, Policy, is_finite
+from ..._base.policy import POLICY_FIELDS, Policy
 from ..._base.text import one_line
 from ..._protocols.base import ProtocolName
 from ..addresses import checked_url
 from ..endpoint import Endpoint, resolve
 from ..keys import EnvironmentKey
-from ..rows import PROVIDERS
-from .options import FORMS, check_connection, laid_over, option_from
-from .text import read_document
+from ..rows import PROVIDERS, provider_named_in
+from .options import FORMS, check_connection, laid_over, number_from, option_from
+from .text import LISTS_OF_MODELS, read_document
 
 log = logging.getLogger("llmretry")
 
@@ -73,13 +73,14 @@ class _Fields(BaseModel):
 
 @dataclass(frozen=True)
 class ProviderFile:
+    #: Where it is, for messages. One that is written inside another also has its place there.
     path: str
     fields: _Fields
     protocol: ProtocolName
     endpoint_path: str | None
     #: The policy's fields, but for ``hedge``.
     settings: dict[str, Any]
-    #: The client's other arguments.
+    #: The client's other arguments. A fallback or a replica is a name or a `ProviderFile`.
     options: dict[str, Any]
     #: The keys that were not read, each with a hint if it may have been meant for us.
     ignored: dict[str, str]
@@ -99,9 +100,12 @@ class ProviderFile:
         try:
             if not model:
                 raise ConfigError("model is missing. Add it, or a models list of '- id: NAME'.")
-            if not base_url:
+            if base_url:
+                endpoint = resolve(model, protocol, base_url, key)
+            elif provider_named_in(model):
+                endpoint = resolve(model, api_key=key)
+            else:
                 raise ConfigError("base_url is missing. Add the provider's address.")
-            endpoint = resolve(model, protocol, base_url, key)
             check_connection(self.options, overrides)
         except ConfigError as error:
             raise ConfigError(f"{self.path}: {error}") from None
@@ -110,21 +114,57 @@ class ProviderFile:
 
 
 def load(path: str | os.PathLike[str]) -> ProviderFile:
-    try:
-        document = read_document(Path(path))
-        _refuse_near_misses(document)
-        fields = _fields(document)
-        if fields.base_url:
-            checked_url(fields.base_url)
-        protocol, endpoint_path = _protocol_and_path(fields)
-        settings = _settings(document)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    options, ignored = _options(document, Path(path).absolute().parent)
-    for key, hint in ignored.items():
-        if hint:
-            log.warning("%s: %s is ignored: %s.", path, one_line(key), hint)
-    return ProviderFile(str(path), fields, protocol, endpoint_path, settings, options, ignored)
+    return _Loading().file(path)
+
+
+class _Loading:
+    """Loads a file and those that it names. Each is read once, so two may name each other."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        #: By their ids. With YAML's aliases, a mapping can appear twice or inside itself.
+        self._mappings: dict[int, object] = {}
+
+    def file(self, path: str | os.PathLike[str]) -> ProviderFile:
+        try:
+            document = read_document(Path(path))
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+        self._paths.add(os.path.realpath(path))
+        return self._provider(document, str(path), Path(path).absolute().parent)
+
+    def _provider(self, document: dict[str, Any], where: str, folder: Path) -> ProviderFile:
+        try:
+            _refuse_near_misses(document)
+            fields = _fields(document)
+            if fields.base_url:
+                checked_url(fields.base_url)
+            protocol, endpoint_path = _protocol_and_path(fields)
+            settings = _settings(document)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+        options, ignored = _options(document, folder)
+        for key, hint in ignored.items():
+            if hint:
+                log.warning("%s: %s is ignored: %s.", where, one_line(key), hint)
+        for key in LISTS_OF_MODELS:
+            if key in options:
+                options[key] = list(self._models(options[key], f"{where}: {key}", folder))
+        return ProviderFile(where, fields, protocol, endpoint_path, settings, options, ignored)
+
+    def _models(self, entries: list[Any], where: str, folder: Path) -> Iterator[str | ProviderFile]:
+        for place, entry in enumerate(entries):
+            if isinstance(entry, dict):
+                if id(entry) not in self._mappings:
+                    self._mappings[id(entry)] = entry
+                    document = {str(key): value for key, value in entry.items()}
+                    yield self._provider(document, f"{where}[{place}]", folder)
+            elif entry.strip().lower().endswith((".yaml", ".yml", ".json")):
+                path = folder / os.path.expanduser(entry.strip())
+                if os.path.realpath(path) not in self._paths:
+                    yield self.file(path)
+            else:
+                yield entry.strip()
 
 
 def _refuse_near_misses(document: dict[str, Any]) -> None:
@@ -212,7 +252,9 @@ def _settings(document: dict[str, Any]) -> dict[str, Any]:
     for key, (names, unit) in _SPELLINGS.items():
         if key not in document:
             continue
-        value = _number(key, document[key])
+        value = number_from(document[key])
+        if value is None and document[key] is not None:
+            raise ConfigError(f"{key} must be a plain number, with no unit or separator.")
         if value is None and not (key in POLICY_FIELDS and key.endswith("_timeout")):
             continue
         if key.startswith("generate_") and value is not None and value <= 0:
@@ -229,14 +271,3 @@ def _settings(document: dict[str, Any]) -> dict[str, Any]:
     if document.get("requestTimeoutMs") is not None:
         settings.setdefault("idle_timeout", settings["request_timeout"])
     return settings
-
-
-def _number(key: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    # A quoted number, or 1e3, which YAML reads as text. "60,000" and "1.000,5" stay refused.
-    if isinstance(value, str) and re.fullmatch(r"\s*-?\d+(\.\d+)?([eE]\d)?\s*", value):
-        value = float(value)
-    if not is_finite(value):
-        raise ConfigError(f"{key} must be a plain number, with no unit or separator.")
-    return int(value) if value == int(value) else float(value)

@@ -10,19 +10,33 @@ import yaml
 from ..._base.errors import ConfigError
 from ..._base.text import one_line
 
+#: The keys under which other providers may be written.
+LISTS_OF_MODELS = ("replicas", "fallbacks")
+
 
 class _Loader(yaml.SafeLoader):
     """The safe loader, but it refuses a key given twice, and keeps what is sent as written."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if key.value in ("headers", "extra_body"):
-                _retag(value, as_text=key.value == "headers", seen=set())
+        _retag_provider(node, seen=set())
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _once([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
+
+
+def _retag_provider(node: yaml.Node, seen: set[yaml.Node]) -> None:
+    """Retag what a provider sends, and what its fallbacks and replicas send."""
+    if node in seen or not isinstance(node, yaml.MappingNode):
+        return
+    seen.add(node)
+    for key, value in node.value:
+        if key.value in ("headers", "extra_body"):
+            _retag(value, as_text=key.value == "headers", seen=set())
+        elif key.value in LISTS_OF_MODELS:
+            for entry in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                _retag_provider(entry, seen)
 
 
 def _retag(node: yaml.Node, *, as_text: bool, seen: set[yaml.Node]) -> None:
