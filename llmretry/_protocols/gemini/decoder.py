@@ -1,6 +1,7 @@
 """A reply in Gemini generateContent."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ..._base.errors import LLMError
@@ -11,6 +12,7 @@ from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
 from ..replies.decoder import Decoder, nameless_call
 from ..replies.endings import Ending, ending_of
+from ..replies.legs import Checkpoint
 from ..requests.request import Request
 
 _TEXT_KEYS = {"text", "thought"}
@@ -23,7 +25,10 @@ class GeminiDecoder(Decoder):
         super().__init__(builder, request)
         config = request.extra_body.get("generationConfig") or {}
         self._several = config.get("candidateCount") not in (None, 1)
-        self._parts: list[Json] = []
+        self._received: list[Json] = []  # every part, in this leg and the earlier ones
+        self._parts: list[Json] = []  # those that go back: a call has one, however many it came in
+        #: The latest continuation token, how many parts came before it, and the `_output` by then.
+        self._token: tuple[object, int, tuple[int, int, int]] | None = None
         self._call_parts: dict[int, PendingCall] = {}  # by their place among the parts
         self._has_nameless_call = False
         #: A call whose arguments are coming in fragments: the call, its part, and the fragments.
@@ -42,10 +47,9 @@ class GeminiDecoder(Decoder):
             builder.identify(frame.get("responseId"), frame.get("modelVersion"))
         if candidates := frame.get("candidates"):
             if answer := self._first_answer(candidates) if self._several else candidates[0]:
-                for place, part in enumerate((answer.get("content") or {}).get("parts") or ()):
-                    if place or "text" not in part:
-                        builder.begin_block()
-                    self._part(part)
+                self._read_parts((answer.get("content") or {}).get("parts") or ())
+                if token := answer.get("continuationToken"):
+                    self._token = token, len(self._received), self._output()
                 if answer.get("finishReason"):
                     builder.identify(None, frame.get("modelVersion"))
                     self._finish(answer)
@@ -61,6 +65,29 @@ class GeminiDecoder(Decoder):
 
     def call_fault(self) -> LLMError | None:
         return nameless_call() if self._has_nameless_call else None
+
+    def checkpoint(self, *, may_drop_output: bool) -> Checkpoint | None:
+        if self._token is None or self._several:
+            return None
+        token, length, output = self._token
+        # A tool that the provider ran after the token would run again.
+        if output != self._output() and (self.progress.provider_tool_began or not may_drop_output):
+            return None
+        return Checkpoint({"continuationToken": token}, self._received[:length], output[0] > 0)
+
+    def replay(self, checkpoint: Checkpoint) -> None:
+        self._read_parts(checkpoint.parts)
+        self.builder.begin_block()
+
+    def _output(self) -> tuple[int, int, int]:
+        return self.progress.outputs, self.progress.blanks, self.progress.works
+
+    def _read_parts(self, parts: Iterable[Json]) -> None:
+        for place, part in enumerate(parts):
+            if place or "text" not in part:
+                self.builder.begin_block()
+            self._part(part)
+            self._received.append(part)
 
     def _part(self, part: Json) -> None:
         builder, progress = self.builder, self.progress
@@ -115,7 +142,7 @@ class GeminiDecoder(Decoder):
             return
         tool_is_running = progress.working and bool(self._parts[-1].keys() & _PROVIDER_TOOLS)
         self.builder.finish(raw, ending, candidate.get("finishMessage"))
-        if tool_is_running and ending is Ending.STOP:  # it may have ended only one leg
+        if tool_is_running and ending is Ending.STOP:  # more may follow the tool's result
             progress.begin_work()
         elif self._is_plain:
             progress.end()

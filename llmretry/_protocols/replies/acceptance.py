@@ -45,11 +45,18 @@ _FAILURES: dict[Ending | None, tuple[type[LLMError], bool, str]] = {
     Ending.BAD_ANSWER: (ProviderError, True, "Try again."),
     Ending.BAD_SCHEMA: (InvalidOutput, False, "Simplify the schema."),
     Ending.BAD_HISTORY: (BadRequest, False, "Append each reply.message unchanged."),
+    Ending.CONTINUE: (TruncatedStream, False, "It cannot be continued. Ask for less at a time."),
     Ending.UNFINISHED: (TruncatedStream, False, "Ask for less at a time."),
     Ending.FAILURE: (ProviderError, True, "Try again later."),
 }
 # With these, an empty answer or a broken call is not the cause, and the ending is reported instead.
-_DECISIVE = (Ending.BAD_SCHEMA, Ending.BAD_HISTORY, Ending.UNFINISHED, Ending.FAILURE)
+_DECISIVE = (
+    Ending.BAD_SCHEMA,
+    Ending.BAD_HISTORY,
+    Ending.CONTINUE,
+    Ending.UNFINISHED,
+    Ending.FAILURE,
+)
 
 
 def accepted_calls(decoder: Decoder) -> dict[PendingCall, Json]:

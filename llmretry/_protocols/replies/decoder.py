@@ -12,6 +12,7 @@ from ..values import excerpt, json_safe
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import reads_as_failure
+from .legs import Checkpoint
 
 # A frame with no content is harmless if its type or one of its keys says that it is a heartbeat or
 # a bill, or if it has only the keys that every frame has.
@@ -69,6 +70,17 @@ class Decoder(ABC):
     def call_fault(self) -> LLMError | None:
         """The error for a tool call that came, and that is not among the builder's calls."""
         return None
+
+    def checkpoint(self, *, may_drop_output: bool) -> Checkpoint | None:
+        """The last place from which the server can go on, on a protocol that has such places.
+
+        Output that followed it would come again, so it counts only if that output may be dropped.
+        """
+        return None
+
+    def replay(self, checkpoint: Checkpoint) -> None:
+        """Write the answer up to `checkpoint` to the builder."""
+        raise NotImplementedError
 
     def suspected_failure(self) -> LLMError | None:
         """The error in a frame that looked like a report, unless the answer went on after it.

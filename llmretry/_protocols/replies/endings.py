@@ -17,6 +17,7 @@ class Ending(Enum):
     BAD_ANSWER = "the model wrote something else that the provider rejected"
     BAD_SCHEMA = "the provider could not hold the model to the schema"
     BAD_HISTORY = "the history lacks a signature"
+    CONTINUE = "the provider has more, and gives a token with which to ask for it"
     UNFINISHED = "the provider cut the answer short, and would again"
     FAILURE = "the provider failed"
 
@@ -48,7 +49,8 @@ _ROWS: dict[str, Ending | None] = {
     r"malformed.*|other|noimage": Ending.BAD_ANSWER,
     r"schemaenforcementfailed": Ending.BAD_SCHEMA,
     r"missingthoughtsignature": Ending.BAD_HISTORY,
-    r"continuation|maxmessages|steered|reasoningdeadlineexceeded": Ending.UNFINISHED,
+    r"continuation": Ending.CONTINUE,
+    r"maxmessages|steered|reasoningdeadlineexceeded": Ending.UNFINISHED,
     rf"partial|.*({_TROUBLE}).*": Ending.FAILURE,
 }
 _COMMON = {"stop": Ending.STOP, "end_turn": Ending.STOP, "completed": Ending.STOP}

@@ -120,9 +120,14 @@ class ReplyProgress:
         self.working, self.open_call = False, None
 
     def reopen(self) -> None:
-        """Withdraw any finish reason so far: it ended one leg of the reply, and another began."""
+        """Withdraw any finish reason so far: the provider ran a tool after it, and goes on."""
         if not self.ended:
             self.stage, self._has_finish_reason = Stage.OPEN, False
+
+    def begin_leg(self) -> None:
+        """Note that all so far came in earlier responses, so it meets no deadline of this one."""
+        self.outputs = self.blanks = self.works = 0
+        self.working = self.provider_tool_began = False
 
     def end(self) -> None:
         """Note the final end mark."""

@@ -29,6 +29,7 @@ from .acceptance import accepted_calls, finish_reason, whole_calls
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import Ending
+from .legs import Checkpoint
 from .progress import ReplyProgress, Stop
 
 MAX_RESPONSE = 256 << 20
@@ -66,7 +67,7 @@ class ResponseReader(typing.Protocol):
 
 
 class Reader:
-    """The `ResponseReader` for a `Reply`. Only `feed`, `finish` and `take` change its state."""
+    """The `ResponseReader` for a `Reply`. Asking for its result changes nothing."""
 
     def __init__(
         self,
@@ -87,6 +88,18 @@ class Reader:
         self._is_cut = False
         if not traits.heartbeats:
             self.progress.expect_no_heartbeats()
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """Begin with what earlier responses gave. `take` has their events, in case they are due."""
+        self._decoder.replay(checkpoint)
+        self._decoder.flush()
+        self.progress.begin_leg()
+
+    def checkpoint(self, *, may_drop_output: bool) -> Checkpoint | None:
+        """Where another request can go on from, unless a finish reason has ended the answer."""
+        if self.builder.ending not in (None, Ending.CONTINUE):
+            return None
+        return self._decoder.checkpoint(may_drop_output=may_drop_output)
 
     def feed(self, data: bytes) -> None:
         self._size += len(data)
