@@ -12,6 +12,7 @@ from llmretry.testing import Call, Reasoning, Status
 
 from ..support import both_modes, chunk, every_protocol, failure_of, read, sse
 from .test_corpus import AFTER_A_TOOL
+from .test_legs import frame as gemini_frame
 from .test_proof import body, calls_in, outcome
 
 LISTS = [
@@ -229,3 +230,69 @@ def test_a_wrong_setup_is_named_and_not_tried_again(serve, protocol, status, fau
     error = failure_of(provider.client(protocol).complete, "Hi")
     assert (type(error), error.transient, len(provider.requests)) == (BadRequest, False, 1)
     assert advice in str(error)
+
+
+def message(content=None, **fields):
+    return {"choices": [{"message": {"content": content, **fields}}]}
+
+
+def claude(index, **delta):
+    return {"type": "content_block_delta", "index": index, "delta": delta}
+
+
+F = {"id": "c", "function": {"name": "f", "arguments": '{"a":1}'}}
+ITEM = {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"a":1}'}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "frames", "text", "calls"),
+    [
+        ("chat", [chunk(function_call=F["function"])], "", "f"),
+        ("chat", [chunk(tool_calls=[F]), message(tool_calls=[F])], "", "f"),
+        ("chat", [chunk(tool_calls=[F, F | {"function": {"name": "g"}}])], "", "fg"),
+        ("chat", [message(["H", {"type": "image_url"}, {"type": "text", "text": "i"}])], "Hi", ""),
+        (
+            "anthropic",
+            [claude(0, text="Hi"), claude(1, signature="s"), {"type": "message_stop"}],
+            "Hi",
+            "",
+        ),
+        (
+            "responses",
+            [
+                {"type": "response.output_item.added", "item": ITEM | {"arguments": ""}},
+                {"type": "response.function_call_arguments.delta", "delta": ":1}"},
+                {"type": "response.completed", "response": {"output": [ITEM]}},
+            ],
+            *("", "f"),
+        ),
+    ],
+)
+def test_rarer_forms_of_a_healthy_answer(protocol, frames, text, calls):
+    reply = outcome(protocol, *frames, "[DONE]")
+    assert (reply.text, "".join(call.name for call in reply.tool_calls)) == (text, calls)
+    assert not calls or reply.tool_calls[0].arguments == {"a": 1}
+
+
+def test_reasoning_in_both_a_delta_and_a_message_comes_once():
+    steps = [({"role": "assistant"}, ""), ({"reasoning": "H"}, "H"), ({"reasoning": "m"}, "Hm")]
+    frames = [{"choices": [{"delta": d, "message": {"reasoning": so_far}}]} for d, so_far in steps]
+    assert outcome("chat", *frames, chunk("Hi", "stop")).reasoning == "Hm"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "frame", "words"),
+    [
+        ("chat", chunk("H", "stop") | {"base_resp": {"status_code": 1, "status_msg": "No"}}, "No"),
+        ("chat", {"error": "Too many requests"}, "send fewer requests"),
+        ("responses", {"type": "response.error", "message": "Gone"}, "Gone"),
+        ("responses", {"output": [{"type": "image_generation_call"}]}, "Ask for text"),
+        (
+            "gemini",
+            gemini_frame({"functionCall": {"args": {"a": 1}}}, finish="STOP"),
+            "has no name",
+        ),
+    ],
+)
+def test_rarer_failures_name_their_cause(protocol, frame, words):
+    assert words in str(outcome(protocol, frame))

@@ -13,8 +13,8 @@ class CallDeltas:
         self.extras: dict[str, Json] = {}
         self._builder = builder
         self._by_index: dict[object, PendingCall] = {}
-        self._by_id: dict[tuple[object, object], PendingCall] = {}  # with and without its index
-        self._unnamed: dict[object, tuple[object, list[object]]] = {}  # an id and arguments
+        self._by_id: dict[tuple[object, object], PendingCall] = {}  # by (id, index), (id, None)
+        self._unnamed: dict[object, tuple[object, list[object]]] = {}  # id, arguments by index
         self._custom: str | None = None  # the first call of a tool that takes free text
 
     def add(self, delta: Json) -> None:
@@ -55,6 +55,7 @@ class CallDeltas:
     def _continued_call(
         self, call_id: object, index: object, name: object, arguments: object
     ) -> PendingCall | None:
+        """The call that a delta adds to, or None if it begins a new one."""
         at_index, calls = self._by_index.get(index), self._builder.calls
         if index in self._unnamed:
             return None
@@ -65,7 +66,7 @@ class CallDeltas:
             return known if known and is_waiting and known.name == name else None
         is_bare = at_index and at_index.given_id and not at_index.has_arguments
         if is_bare and not call_id and index is not None:
-            return at_index  # even under another name, which is then the rest of its own
+            return at_index  # a different name here is the next piece of its name
         if call_id:
             known = self._by_id.get((call_id, index)) or self._by_id.get((call_id, None))
             if known and name and name != known.name:

@@ -14,7 +14,7 @@ class ThinkTags:
     """Sends a leading ``<think>…</think>`` to the reasoning, wherever the pieces split it."""
 
     def __init__(self, builder: ReplyBuilder) -> None:
-        #: Takes the next piece of content. Once the answer has begun, it is the builder's own.
+        #: Takes the next piece of content. It becomes `builder.text` once the answer has begun.
         self.add: Callable[[str], object] = self._before
         #: The content that came before the answer, tags included.
         self.head: list[str] = []
@@ -83,7 +83,7 @@ class MessageTexts:
     def __init__(self, tags: ThinkTags) -> None:
         self._tags = tags
         self._form: Literal["pieces", "cumulative"] | None = None
-        self._texts: list[str] = []  # the last one that was passed on, and those held back
+        self._texts: list[str] = []  # the last text that was passed on, then those held back
 
     def add(self, text: str) -> None:
         texts = self._texts

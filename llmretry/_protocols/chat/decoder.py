@@ -68,8 +68,6 @@ class ChatDecoder(Decoder):
                     self._content.add(content)  # nearly every chunk
                 else:
                     self._delta(delta)
-            elif choice.get("text"):  # the form of the older Completions API
-                self._content.add(choice["text"])
             elif not (choice.get("message") or choice.get("finish_reason")):
                 self._check_for_trouble(frame)
             if choice.get("message"):
@@ -98,7 +96,7 @@ class ChatDecoder(Decoder):
         self._report_usage(None if frame.get("usage") else choice.get("usage"))
         if "base_resp" in frame and is_report(frame):
             raise from_report(frame)
-        # OpenRouter's own word can hide a limit or a failure that its upstream reported.
+        # OpenRouter may say "stop" though the provider behind it reported a limit or a failure.
         if upstream and (meant := ending_of(upstream)) and meant not in NORMAL:
             ending = meant
         self.flush()
@@ -115,7 +113,7 @@ class ChatDecoder(Decoder):
             self._messages = None  # the text comes in deltas, and a message only copies it
         elif not (self._messages or self.progress.has_payload or any(self._content.head)):
             if delta and not (content or message.get("tool_calls") or self._is_plain):
-                return
+                return  # the first chunk has only the role, so either field may bring the answer
             self._messages = MessageTexts(self._content)
         if self._messages is None:
             # A copy may run ahead of the deltas, so it adds its rest only where they have stopped.
@@ -194,7 +192,7 @@ class ChatDecoder(Decoder):
             self._thoughts.append(self.builder.reasoning(piece))
 
     def _fragment(self, field: str, fragment: Json) -> None:
-        """Join a fragment to its block. Raw fragments are refused when they are sent back."""
+        """Join a fragment of reasoning to its block. The server takes only whole blocks back."""
         piece = "".join(fragment.get(key) or "" for key in _BLOCK_TEXTS)
         self._reason(field, piece)
         blocks = self._blocks.setdefault(field, [])

@@ -143,7 +143,7 @@ SET_UP_WRONGLY = Cause(
     wordings=(
         r"requires --(jinja|enable-auto-tool-choice|tool-call-parser)",  # llama.cpp, vLLM
         r"(image|audio) input is not supported|^unsupported param: ",  # llama.cpp, as a 500
-        r"cannot use tools with stream",  # the same
+        r"cannot use tools with stream",  # llama.cpp, as a 500
         r"must provide a chat template",  # vLLM
         r"no models loaded|error rendering prompt with jinja template",  # LM Studio
     ),

@@ -43,7 +43,7 @@ class JsonJoiner:
 
     def __init__(self) -> None:
         self._line = bytearray()  # the unfinished last line
-        self._tried = 0  # how many bytes were parsed in vain, to see if that line was an object
+        self._tried = 0  # how many bytes `_read_early` has parsed of that line
         self._object = bytearray()  # the lines of the unfinished object
         self._depth = 0
         self._label: str | None = None
@@ -111,7 +111,7 @@ class JsonJoiner:
     def _read_line(self, line: bytes | bytearray, frames: list[Frame]) -> None:
         at = _end_of(_PADDING, line, 0)
         if self._depth:
-            # No object can follow a value directly, so this is the next frame after a broken one.
+            # Inside JSON, "{" follows only ":", "[" or ",". Elsewhere it begins the next frame.
             is_next = line.startswith(b"{", at) and self._object[-1] not in b":[,"
             if is_next or _DONE.match(line, at):
                 raise malformed()

@@ -18,7 +18,6 @@ from sseclient import SSEClient
 
 from ..._base.errors import ProtocolError
 from ..replies.endings import reads_as_failure
-from ..values import parse_json as parse_json
 from .joiner import HEARTBEAT, Frame, JsonJoiner, Mark, object_in
 
 # What servers send while a request waits, before they show the form of the body.
@@ -54,7 +53,7 @@ class Normaliser:
     """
 
     def __init__(self) -> None:
-        self._held = b""  # the unfinished last line, or the field's name if it was passed on
+        self._held = b""  # the unfinished last line, or only its prefix if it was passed on
         #: Whether the input so far stops inside a ``data`` line whose start was passed on.
         self.has_open_data = False
 
@@ -100,7 +99,7 @@ def _strict_line(line: bytes) -> bytes:
 
 @lru_cache(maxsize=64)
 def _strict_event(given: bytes) -> bytes:
-    """What stands for an event's name. Nearly always that is nothing, as its data says it too."""
+    """What to pass on for an ``event:`` line. Usually nothing, since the data has the name too."""
     name = given.strip().lower()
     if name.endswith((b"error", b"exception")):
         return b"\nevent: error\ndata:"

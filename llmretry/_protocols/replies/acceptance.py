@@ -49,7 +49,7 @@ _FAILURES: dict[Ending | None, tuple[type[LLMError], bool, str]] = {
     Ending.UNFINISHED: (TruncatedStream, False, "Ask for less at a time."),
     Ending.FAILURE: (ProviderError, True, "Try again later."),
 }
-# With these, an empty answer or a broken call is not the cause, and the ending is reported instead.
+# These endings explain an empty answer or a broken call, so they are reported in its place.
 _DECISIVE = (
     Ending.BAD_SCHEMA,
     Ending.BAD_HISTORY,
@@ -98,7 +98,7 @@ def whole_calls(
     """Each distinct call, with its arguments if they are whole."""
     for call in distinct(decoder.builder.calls):
         arguments = call.arguments(absent_is_empty=ended_normally)
-        # Where arguments come as an object, being cut off shows only as missing keys.
+        # Arguments that come as an object are valid JSON even if cut off, but lack some keys.
         required = () if ended_normally else decoder.request.required_arguments(call.name)
         if arguments is not None and any(key not in arguments for key in required):
             arguments = None
@@ -143,6 +143,7 @@ def _silence_after_a_tool(builder: ReplyBuilder, request: Request) -> str | None
 
 
 def _why_a_call_is_due(builder: ReplyBuilder, request: Request) -> str | None:
+    """What says that the reply should have a tool call, or None if nothing does."""
     if builder.ending is Ending.CALLS:
         return f"the finish reason is {builder.raw_finish_reason!r}"
     choice = request.extra_body.get("tool_choice", request.tool_choice)

@@ -18,7 +18,7 @@ from .progress import ReplyProgress
 
 
 class ReplyBuilder:
-    """Only its methods change it."""
+    """Others read its attributes, and change them only through its methods."""
 
     def __init__(self, request_body: bytes, *, collect_events: bool) -> None:
         self.progress = ReplyProgress()
@@ -40,7 +40,7 @@ class ReplyBuilder:
         self._request_body: bytes | int = request_body
         self._call_names: dict[str, str] = {}  # by id
         self._announced = 0  # how many calls the caller has been told of
-        self._held: list[PendingCall] = []  # calls that may repeat an earlier one, and those after
+        self._held: list[PendingCall] = []  # from the first call that may repeat an earlier one
         self._placeholders: list[PendingCall] = []
         self._block_starts = [0]  # where in `texts` each block begins
         self._half = ""  # the first half of a surrogate pair

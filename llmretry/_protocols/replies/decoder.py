@@ -74,7 +74,7 @@ class Decoder(ABC):
     def checkpoint(self, *, may_drop_output: bool) -> Checkpoint | None:
         """The last place from which the server can go on, on a protocol that has such places.
 
-        Output that followed it would come again, so it counts only if that output may be dropped.
+        Output that followed that place would come again, so it must be safe to drop.
         """
         return None
 
@@ -108,7 +108,7 @@ class Decoder(ABC):
             self.progress.cannot_read(excerpt(frame))
 
     def _check_for_trouble(self, frame: Json) -> None:
-        """Take a frame with no output, which may be a report of a failure whatever else it is."""
+        """Look for a report of a failure in a frame that has no output."""
         if is_report(frame):
             raise self._failure(frame)
         if looks_like_a_report(frame):

@@ -113,7 +113,7 @@ class ReplyProgress:
         self._has_usage = True
 
     def finish(self) -> None:
-        """Note a finish reason. Once output has followed one, the next is only a hint too."""
+        """Note a finish reason. If output followed an earlier one, this one is only a hint."""
         if not (self._has_finish_reason or self.ended):
             self.stage = Stage.FINISHED
         self._has_finish_reason = True
@@ -125,7 +125,7 @@ class ReplyProgress:
             self.stage, self._has_finish_reason = Stage.OPEN, False
 
     def begin_leg(self) -> None:
-        """Note that all so far came in earlier responses, so it meets no deadline of this one."""
+        """Start counting again: the output so far came in earlier responses, and not this one."""
         self.outputs = self.blanks = self.works = 0
         self.working = self.provider_tool_began = False
 

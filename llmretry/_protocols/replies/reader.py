@@ -90,7 +90,7 @@ class Reader:
             self.progress.expect_no_heartbeats()
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
-        """Begin with what earlier responses gave. `take` has their events, in case they are due."""
+        """Begin with the answer that earlier responses gave. `take` then returns its events."""
         self._decoder.replay(checkpoint)
         self._decoder.flush()
         self.progress.begin_leg()
@@ -121,7 +121,7 @@ class Reader:
     def check_ended(self, fault: LLMError | None) -> None:
         """Raise unless the response ended properly, whatever it held and whatever its reason.
 
-        A body with nothing in it passes, since it has no answer to cut short.
+        An empty body passes. It is reported as an empty answer, and not as one that was cut.
         """
         progress, recognized = self.progress, self._decoder.recognized
         is_explained = isinstance(fault, Cancelled | ProviderError)

@@ -27,7 +27,7 @@ _OTHER_DELTAS = {
     "response.audio.delta",
     "response.audio.transcript.delta",
 }
-# A function's call is in the `Reply`, and the provider always runs the others here.
+# The calls that are no fault: a `Reply` holds a function's, and the provider runs the others.
 _SETTLED_CALLS = {
     *("function_call", "web_search_call", "file_search_call", "x_search_call"),
     *("code_interpreter_call", "image_generation_call", "mcp_call"),
@@ -205,7 +205,7 @@ class ResponsesDecoder(Decoder):
         if (rest := unseen(builder.texts, whole)) is not None:
             builder.text(rest)
             return
-        # A final copy that is shorter has left something out. A longer one shows that we lost some.
+        # Gateways shorten the final copy, so only a longer one shows that a delta was lost.
         sent, final = ("".join(json_safe(text).split()) for text in ("".join(builder.texts), whole))
         is_doubled = sent != final and whole == "".join(text for text, _ in groupby(builder.texts))
         if len(final) > len(sent) or is_doubled:
@@ -230,7 +230,7 @@ class ResponsesDecoder(Decoder):
             builder.refuse(_text_in(items, "refusal"))
         calls = [item for item in items if item.get("type") == "function_call"]
         ids = {item.get("call_id") for item in calls}
-        # Ids that repeat, or that changed on the way, leave only the order to go by.
+        # If a gateway repeated or changed the ids, match the calls by their order.
         by_order = len(calls) == len(builder.calls) != len(ids & self._calls.keys())
         for order, item in enumerate(calls):
             call = builder.calls[order] if by_order else self._call_for(item, None, is_new=False)
