@@ -54,6 +54,7 @@ FEATURES = {
     "top_p": {"top_p": 0.5},
     "seed": {"seed": 1},
     "tools": {"tools": [{"name": "f"}]},
+    "system messages": {"system": "Be brief."},
     "logit_bias": {"extra_body": {"logit_bias": {"1": 1}}},
     "images": {"prompt": [{"role": "user", "content": [IMAGE]}]},
 }
@@ -109,12 +110,32 @@ def test_a_clash_that_is_not_named_changes_no_request_without_it(protocol, ours,
         "max_tokens is too large: this model has 5000 tokens left",
         "195000 input + 32000 max_tokens > 200000 for this model",
         "max_tokens must be at most 5000",
+        "This model takes 200000 tokens, which 195000 and a max_tokens of 32000 exceed",
+        "max_tokens exceeds the model's 8000 output tokens per minute",
     ],
 )
 def test_a_long_prompt_does_not_cut_the_cap_of_others(words):
     model = Model("anthropic", "claude-sonnet-5-5")
     model.refused(words)
     assert '"max_tokens":32000' in model.body()
+
+
+@pytest.mark.parametrize(
+    ("words", "is_lasting"),
+    [
+        ("Unsupported parameter: 'reasoning_effort' is not supported with this model.", True),
+        ("reasoning_effort is not enabled for this model", True),
+        ("`reasoning_effort` must be one of `none` or `default`", True),
+        ("Reasoning is temporarily unavailable", False),
+        ("reasoning_effort is unsupported for inputs over 100000 tokens", False),
+        ("Unsupported prompt: it asks for the model's reasoning", False),
+        ("The reasoning parser failed", False),
+    ],
+)
+def test_an_effort_is_given_up_only_if_the_model_never_takes_it(words, is_lasting):
+    model = Model("chat")
+    model.refused(words, reasoning=True)
+    assert ('"medium"' not in model.body("Another prompt", reasoning=True)) == is_lasting
 
 
 @pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic", "gemini"])

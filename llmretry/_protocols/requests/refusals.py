@@ -17,7 +17,10 @@ _UNKNOWN = (
     r"|instead|(use|requires?) \W?max_|rejected|only (for|with)|no longer|additional ?propert"
     r"|invalid (parameter|field|argument)"
 )
-_NEVER_TAKEN = rf"{_UNKNOWN}|(should|must) be (one of|\W)|not a choice|only (enabled|works)"
+_NEVER_TAKEN = (
+    rf"{_UNKNOWN}|(should|must) be \W|one of|not a choice|(only|not) enabled|only works"
+    r"|invalid value|is invalid|mandatory"
+)
 _OUT_OF_RANGE = (
     r"too (large|big|high|small)|at (most|least)|(less|greater) than|exceed|range|[<>]=? ?\d"
 )
@@ -72,12 +75,16 @@ _REFUSALS = {
     ),
     "default_cap": _Refusal(
         (r"max(imum)?.(output.)?tokens", _OUT_OF_RANGE),
-        unless=r"budget|context|input(?! should)|remain|\bleft\b|total|available|messages",
-        proof=r"\bmodel\b|maximum allowed|output tokens|valid range|or equal",
+        # These speak of the room that one prompt leaves. Six figures are a context's size.
+        unless=r"budget|context|input(?! should)|remain|\bleft\b|total|available|messages"
+        r"|per minute|\b\d{3},?\d{3}\b",
+        proof=r"\bmodel\b|maximum allowed|output tokens|range|or equal",
         is_a_loss=True,
     ),
-    "developer_role": _Refusal((r"\broles?\b|['\"`]developer",)),
-    "late_system": _Refusal((r"\brole\b.{0,60}\bsystem\b|\bsystem\W+role|messages\W+\d+\W+role",)),
+    "developer_role": _Refusal((r"\broles?\b|['\"`]developer",), features=("system", "tools")),
+    "late_system": _Refusal(
+        (r"\brole\b.{0,60}\bsystem\b|\bsystem\W+role|messages\W+\d+\W+role",), features=("system",)
+    ),
     "reasoning_fields": _Refusal(
         (r"reasoning_(content|details)|thinking_blocks|messages.{0,80}\breasoning\b", _UNKNOWN),
         features=("reasoning",),
@@ -133,6 +140,7 @@ _REFUSALS = {
 
 # What servers call the features of a request. Any other feature goes by its own name.
 _NAMES = {
+    "system": r"system.?(messages?|prompts?|instructions?)",
     "tools": r"tools?|functions?",
     "output": rf"{_SCHEMA_MODE}|schema",
     "max_tokens": r"max.?(completion.?|output.?)?tokens",
@@ -147,9 +155,11 @@ _NAMES = {
 _PROMPT = r"\bprompt|input.?(tokens|length|size)|context.?(window|length|limit|size)"
 # As in "is not supported when ...", but not "is not supported with this model".
 _CONDITION = (
-    r"(supported|allowed|available|permitted|used|compatible|combined|set) (together )?"
-    r"(with|when|while|if|unless|alongside|in comb|for (this )?requests?)(?![^.]{0,30}\bmodel)"
+    r"(supported|allowed|available|permitted|used|compatible|combined|set|be enabled) (together )?"
+    r"(with|when|while|if|unless|alongside|in comb|for (this )?(request|input|conversation))"
+    r"(?![^.]{0,30}\bmodel)"
 )
+_FOR_NOW = r"temporar|try again later"
 
 # Gemini's whole message for several faults, among them large limits on lists and a budget of 0.
 _BARE = r"^Request contains an invalid argument\.?$"
@@ -180,7 +190,8 @@ def blamed(
         if refusal.proof is None:
             yield Blame(choice, is_lasting=True)
         elif not _is_a_clash(complaint, features, refusal.features):
-            yield Blame(choice, is_lasting=_says(complaint, refusal.proof))
+            is_lasting = _says(complaint, refusal.proof) and not _says(complaint, _FOR_NOW)
+            yield Blame(choice, is_lasting)
         elif not refusal.is_a_loss:
             yield Blame(choice, is_lasting=False)
     if _says(complaint, _BARE):

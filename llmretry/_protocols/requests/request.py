@@ -10,7 +10,7 @@ from ..._base.errors import ConfigError, InvalidOutput
 from ..._base.policy import check_names, is_finite
 from ..._base.reply import Json, Reply
 from ..schemas.schema import Shape, correction, shape_of, tool_shape
-from .messages import Prompt, check_messages
+from .messages import SYSTEM_ROLES, Prompt, check_messages
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Literal["normal", "low"]
@@ -38,7 +38,7 @@ _OPTIONS = ("tools", "output", *RequestOptions.__annotations__)
 _TYPES = {"system": str, "extra_body": Mapping, "cancel": CancelToken, "flex": bool}
 # The options that a server may refuse beside another.
 _FEATURES = (
-    *("tools", "tool_choice", "output", "reasoning"),
+    *("tools", "tool_choice", "output", "reasoning", "system"),
     *("max_tokens", "temperature", "top_p", "stop", "seed"),
 )
 
@@ -103,6 +103,8 @@ class Request:
         """The names of the options, extra fields and kinds of content that the request uses."""
         used = {name for name in _FEATURES if getattr(self, name) not in (None, (), [])}
         for message in self.messages:
+            if message["role"] in SYSTEM_ROLES:
+                used.add("system")
             if type(content := message.get("content")) is list:
                 used.update(part["type"] for part in content if part["type"] != "text")
         return used.union(_field_names(self.extra_body), ["flex"] if self.flex else [])
