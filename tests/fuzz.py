@@ -13,7 +13,7 @@ from itertools import count, pairwise
 from pydantic_core import from_json, to_json
 
 import llmretry
-from llmretry._http.chunks import Unchunker
+from llmretry._http.connections.chunks import Unchunker
 from llmretry._protocols.failures.reports import from_status
 from llmretry._protocols.framing.text import TextFramer
 from llmretry._protocols.requests.request import Request

@@ -35,7 +35,7 @@ def translated(error: BaseException, proxy: str) -> LLMError:
     if has(ssl.SSLCertVerificationError, CertificateError):
         ours = ConnectionFailed(
             f"A certificate was refused on the connection{way}: {said}. To trust a private "
-            "authority, give its file as verify, or in SSL_CERT_FILE.",
+            "authority, give its file as verify, or in REQUESTS_CA_BUNDLE.",
             transient=False,
         )
     elif re.search("ALERT_(.*CERTIFICATE|UNKNOWN_CA|ACCESS_DENIED|HANDSHAKE_FAILURE)", tls_reason):

@@ -8,7 +8,7 @@ import requests
 from urllib3 import BaseHTTPResponse, HTTPHeaderDict
 
 from .._base.reply import Headers
-from .chunks import Unchunker
+from .connections.chunks import Unchunker
 from .errors import FAILURES, translated
 
 _READ_SIZE = 65536

@@ -12,7 +12,7 @@ import socket
 from contextvars import ContextVar
 
 from .._base.threads import this_process
-from .recorders import in_recorder
+from .connections.recorders import in_recorder
 
 
 class SocketHandle:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import requests
 
-from .adapter import Adapter
 from .auth import AuthExchange
+from .connections.adapter import Adapter
+from .connections.recorders import in_cassette, refuse_to_go_live, through_cassette
 from .errors import FAILURES, translated, without_queries
 from .options import ConnectionOptions
 from .proxies import proxy_for
-from .recorders import in_cassette, refuse_to_go_live, through_cassette
 from .request import HttpRequest, prepared, split_url, whole
 from .response import Response
 from .socket_handle import SocketHandle, current_handle

@@ -155,7 +155,8 @@ class Endpoint:
 
     def renew(self, error: LLMError) -> bool:
         """Whether `error` refuses a credential that the next `outgoing` will now get anew."""
-        if not refuses_the_key(error) or self.extra_headers.keys() >= set(self.key_headers):
+        is_overridden = self.extra_headers.keys() >= set(self.key_headers)
+        if is_overridden or not refuses_the_key(error):
             return False
         if self.cloud and self.key is None:
             self.cloud.credentials.renew()

@@ -16,7 +16,7 @@ import pytest
 
 import llmretry
 from llmretry._attempt import deadlines
-from llmretry._http import pool as _pool
+from llmretry._http.connections import pool as _pool
 from llmretry._http.socket_handle import SocketHandle
 from llmretry.testing import Cut, Error, Pause, Reset, ScriptedProvider, Stall, Status
 

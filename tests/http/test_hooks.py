@@ -9,11 +9,11 @@ from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection
 
 from llmretry._http import response as _response
-from llmretry._http.adapter import Adapter
-from llmretry._http.chunks import Unchunker
-from llmretry._http.head import HeadReader
+from llmretry._http.connections.adapter import Adapter
+from llmretry._http.connections.chunks import Unchunker
+from llmretry._http.connections.head import HeadReader
+from llmretry._http.connections.pool import IdleConnections, Pool, _Connection
 from llmretry._http.options import ConnectionOptions
-from llmretry._http.pool import IdleConnections, Pool, _Connection
 from llmretry.testing import Status
 
 OVERRIDES = [

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import llmretry
 from llmretry._attempt import attempt as _attempt
 from llmretry._http import proxies as _proxies
-from llmretry._http.chunks import Unchunker
-from llmretry._http.head import HeadReader
+from llmretry._http.connections.chunks import Unchunker
+from llmretry._http.connections.head import HeadReader
 from llmretry._http.options import ConnectionOptions
 from llmretry._http.request import HttpRequest
 from llmretry._http.socket_handle import SocketHandle

@@ -21,7 +21,8 @@ from ..requests.traits import Traits
 
 _CALL_IDS = r"[a-zA-Z0-9_-]+"
 _MODES = {"auto": "auto", "none": "none", "required": "any"}
-# What reasoning=False may be sent as. "between_tools" is thinking only after a tool's result.
+# What reasoning=False may be sent as. "between_tools" is thinking only after a tool's result. Only
+# Sonnet 5.5 has it, but a deployment's name may not show that it is that model.
 _REASONING_OFF = ("none", "between_tools", "low")
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 

@@ -53,8 +53,8 @@ class Forms:
         """Whether to send something that the request can do without."""
         return self.choose(choice, (True, False), about)
 
-    # A server may refuse reasoning or a schema because of another feature, and not say so. So
-    # these three are given up only for requests that use the same features.
+    # A server may refuse reasoning or a schema because of another feature, and not say so. So in
+    # the next three methods, a refusal holds only for requests that use the same features.
 
     def effort(self, traits: Traits, off: Sequence[str] = _REASONING_OFF) -> str | None:
         """The effort to send. Only one that stands for True or False is ours to change."""

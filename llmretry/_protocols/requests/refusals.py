@@ -204,14 +204,17 @@ def blamed(
 
 
 def _is_a_clash(complaint: str, features: Collection[str], own: Collection[str]) -> bool:
+    """Whether the complaint is also about a part of the request that is not the choice's `own`."""
     named = {feature for feature in features if _says(complaint, _pattern_of(feature))}
     if named.difference(own) or _says(complaint, _PROMPT):
         return True
-    # A condition is about something else, unless it is about a second feature of the choice's own.
+    # "response_format is not supported with tools" names both sides, and both are the choice's own.
+    # If only one side is named, the other is something that we do not know of.
     return _says(complaint, _CONDITION) and len(named) < 2
 
 
 def _pattern_of(feature: str) -> str:
+    """Matches "stop" in "stop_sequences" and "stopSequences", and "top_p" in "topP"."""
     name = _NAMES.get(feature) or "[_ ]?".join(map(re.escape, feature.split("_")))
     return rf"(?<![a-z_])({name})(?-i:(?![a-z]))"
 

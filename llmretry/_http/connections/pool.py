@@ -12,10 +12,10 @@ from urllib3 import HTTPConnectionPool
 from urllib3.connection import HTTPConnection
 from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
 
-from .._base import clock
-from .._base.threads import this_process
+from ..._base import clock
+from ..._base.threads import this_process
+from ..socket_handle import current_handle
 from .head import HeadReader
-from .socket_handle import current_handle
 
 # A connect cannot be interrupted, so it is given up and begun again after this many seconds. That
 # frees an abandoned worker, and lets a host's next address be tried when its first never answers.

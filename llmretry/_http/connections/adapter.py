@@ -11,10 +11,10 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from .options import ConnectionOptions
+from ..options import ConnectionOptions
+from ..proxies import address_of
+from ..request import split_url
 from .pool import interruptible
-from .proxies import address_of
-from .request import split_url
 
 
 class Adapter(HTTPAdapter):

@@ -16,7 +16,7 @@ from typing import Any
 from requests.adapters import HTTPAdapter
 from urllib3 import HTTPConnectionPool
 
-from .._base.threads import PerProcess
+from ..._base.threads import PerProcess
 
 # Older versions of vcrpy lift their patches from the whole process while a stub is made, connects
 # or sends. A request from another thread would then go live, so requests take turns at that.
