@@ -170,9 +170,23 @@ def test_a_mode_that_is_never_taken_is_remembered_for_other_schemas(words):
     assert "json_object" in model.body("Another prompt", output=City)
 
 
-def test_a_schema_that_is_refused_beside_tools_goes_in_the_prompt_only_there():
+@pytest.mark.parametrize(
+    "words", ["Unsupported JSON schema fields: pattern", "Cannot compile a pattern in the schema"]
+)
+def test_a_keyword_that_is_refused_is_remembered_for_its_schema(words):
+    model = Model("gemini")
+    assert model.refused(words, output=Code) == model.body(output=Code)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Function calling with a response mime type: 'application/json' is unsupported",
+        "JSON mode is not supported with tools",
+    ],
+)
+def test_a_schema_that_is_refused_beside_tools_goes_in_the_prompt_only_there(words):
     model, tools = Model("gemini"), FEATURES["tools"]
-    words = "Function calling with a response mime type: 'application/json' is unsupported"
     assert model.refused(words, output=City, **tools) == model.body(output=City, **tools)
     assert "responseJsonSchema" in model.body(output=City)
 
@@ -182,13 +196,14 @@ def test_a_choice_that_costs_nothing_gives_way_in_a_clash():
     assert "stream_options" not in resent
 
 
-def test_after_a_bare_400_the_limits_of_lists_are_only_described():
+@pytest.mark.parametrize("words", [BARE, "A constraint has too many states for serving."])
+def test_large_limits_on_lists_are_only_described_once_refused(words):
     lists = {"type": "object", "properties": {"maxItems": {"type": "array", "maxItems": 100}}}
     tools = [{"name": f"f{number}", "parameters": lists} for number in range(10)]
     for options in {"output": Many}, {"tools": [Many]}, {"tools": tools}:
         model = Model("gemini")
         assert '"maxItems":1' in model.body(**options)
-        resent = model.refused(BARE, **options)
+        resent = model.refused(words, **options)
         assert '"maxItems":1' not in resent and "{maxItems: 100" in resent
         assert "JsonSchema" in resent and resent == model.body(**options)
     assert '"maxItems":100' in model.body(tools=tools[:9])
