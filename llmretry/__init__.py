@@ -1,6 +1,6 @@
 """Blocking calls to language models: a complete answer or a precise error, in bounded time."""
 
-from ._attach import attach
+from ._base.attach import attach
 from ._base.cancel import CancelToken
 from ._base.errors import (
     AuthError,

@@ -1,36 +1,36 @@
-"""One run of a batch: check the input, see what is stored already, and ask for the rest."""
+"""One run of a job: check the input, join it to the journal, and buy what is missing."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from .._base import clock
-from .._base.errors import Cancelled, ConfigError, LLMError
+from .._base.errors import ConfigError, LLMError
 from .._base.policy import is_finite
-from .._base.reply import Reply
 from .._call.model import Model
 from .._call.runner import OnEvent
-from .._map.bar import total_tokens
 from .._map.pool import CallPool
 from .._protocols.requests.body import Body
 from .._protocols.values import has_surrogate
-from .ctrl_c import delaying_ctrl_c
-from .failures import Failures
-from .files import Files, scratch_file
-from .inputs.checked import Inputs, Job
-from .inputs.lines import encode
+from .bill import Bill, Forecast
+from .files import Paths
+from .inputs.checked import InputRow, Inputs, Spool
+from .inputs.options import option_in
 from .inputs.sources import Rows, open_source
-from .inputs.template import Template
-from .output import Output
+from .inputs.template import Template, whole
+from .inputs.values import plain
+from .journal import open_journal
+from .live import send_live
+from .rebuy import Rebuy
+from .records import parsed_as_json
 from .report import BatchReport, Stop, summary
-from .review import Review
-from .rows import answer_row, failure_row, is_useless_answer, parsed_as_json
-from .settings import Settings, option_in
-from .stopping import Stopped
+from .settings import Settings
+from .sheet import Sheet
+from .stopping import Stopped, delaying_ctrl_c
+from .work import Work
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,24 +40,47 @@ class RunOptions:
     source: str | os.PathLike[str] | Rows
     output: str | os.PathLike[str]
     template: str | os.PathLike[str] | None
+    id_column: str | None
+    encoding: str | None
+    attach: str | None
     concurrency: int
     limit: int | None
     token_budget: int | None
+    max_cost: float | None
     max_time: float | None
     retry_failed: bool
+    #: Whether a large rebuy is wanted, and the ids of the rows to buy again in any case.
+    redo: bool
+    redo_ids: Collection[str]
+    dry_run: bool
     progress: bool
+    table: Path | None = None
 
     def __post_init__(self) -> None:
         if self.max_time is not None and not (is_finite(self.max_time) and self.max_time > 0):
             raise ConfigError(
                 f"max_time must be a number of seconds above 0, not {self.max_time!r}."
             )
+        if self.max_cost is not None and not (is_finite(self.max_cost) and self.max_cost >= 0):
+            raise ConfigError(f"max_cost must be a number, 0 or more, not {self.max_cost!r}.")
         for name, value in ("limit", self.limit), ("token_budget", self.token_budget):
             if value is not None and not (type(value) is int and value >= 0):
                 raise ConfigError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+        for name, column in ("id_column", self.id_column), ("attach", self.attach):
+            if column is not None and not (isinstance(column, str) and column.strip()):
+                raise ConfigError(f"{name} must be the name of a column, not {column!r:.80}.")
 
 
-class Batch:
+def ids_in(redo: object) -> list[str]:
+    """The ids that ``redo=`` names, as text."""
+    if redo is None or isinstance(redo, bool):
+        return []
+    if isinstance(redo, str | bytes) or not isinstance(redo, Iterable):
+        raise ConfigError(f"redo must be True or a list of ids, such as [{redo!r:.80}].")
+    return [str(whole(plain(row_id))) for row_id in redo]
+
+
+class Run:
     def __init__(
         self,
         models: Sequence[Model],
@@ -65,24 +88,26 @@ class Batch:
         options: RunOptions,
         request: Mapping[str, Any],
     ) -> None:
-        stop_at = clock.now() + (options.max_time or float("inf"))
         self._options = options
+        self._stop_at = clock.now() + (options.max_time or float("inf"))
         self._pool = CallPool(
             models,
             on_event,
             options.concurrency,
             request,
-            stop_at=stop_at,
-            check=lambda reply: parsed_as_json(reply, self._settings),
+            stop_at=self._stop_at,
+            check=lambda reply: parsed_as_json(reply, self._settings.request.output),
         )
         self._settings = Settings(models, request)
-        self._template = None if options.template is None else Template(options.template)
-        self._path = Path(options.output).resolve()
-        self._may_tidy = True
-        self._tidy_was_stopped = False
-        self.report = BatchReport()
+        self.paths = Paths(options.output)
+        self.report = report = BatchReport()
+        self._bill = Bill(models, self._settings, report, options.token_budget, options.max_cost)
         #: Whether the input and the stored answers were read to the end.
         self.is_planned = False
+        #: What a dry run found: the first request, what all would cost, and why they need `redo`.
+        self.first_request: Body | None = None
+        self.forecast: Forecast | None = None
+        self.refusal: str | None = None
 
     @property
     def last_error(self) -> LLMError | None:
@@ -95,230 +120,138 @@ class Batch:
 
     def run(self) -> BatchReport:
         with self._reporting(), ExitStack() as stack:
-            self._open(stack)
-            stack.enter_context(self._files.locked())
-            self._output = stack.enter_context(Output(self._files))
-            if self._path.exists():
-                self._output.open()
-            if self._plan():
+            try:
+                work = self._plan(stack)
+            except Stopped:
+                self.report.total = max(len(self._inputs.rows), 1)
+                self.report.stopped_by = self._why_stopped()
+                return self.report
+            if self._options.dry_run:
+                self._preview(work)
+            else:
                 with delaying_ctrl_c(self._pool.cancel):
-                    self._answer()
+                    self._answer(work)
         return self.report
 
-    def preview(self) -> tuple[int, Body | None]:
-        """How many lines a run would send, and the first request. It changes no file.
-
-        The report then has what the run would set aside and bring back.
-        """
-        with ExitStack() as stack:
-            self._open(stack)
-            if not self._plan():
-                return 0, None
-            first = next(self._places_to_send(), None)
-            body = None if first is None else self._settings.body(self._inputs[first])
-            self._count_moves()
-            return self._count_to_send(), body
-
-    def _open(self, stack: ExitStack) -> None:
-        self._source = stack.enter_context(closing(open_source(self._options.source)))
-        self._files = Files(self._path, self._source.path)
+    def _plan(self, stack: ExitStack) -> Work:
+        """Find the rows to send, and check them. It changes nothing that a user can see."""
+        options, paths, settings = self._options, self.paths, self._settings
+        template = None
+        if options.template is not None:
+            template = Template(options.template, needs_field=not options.attach)
+        self._source = source = open_source(options.source, options.encoding)
+        stack.enter_context(closing(source))
+        paths.check(source.path, options.table)
         stack.enter_context(self._pool)
-        spool = stack.enter_context(scratch_file(self._path.parent))
-        self._inputs = Inputs(self._source, self._template, spool)
+        if not options.dry_run:
+            stack.enter_context(paths.locked())
+        rows = Spool(paths.output.parent)
+        self._inputs = Inputs(source, rows, template, options.id_column, options.attach)
+        self._inputs.read(self._checkpoint)
+
+        if not options.dry_run:
+            stack.callback(self._remove_unused_journal, existed=paths.journal.exists())
+            paths.create(paths.journal)
+        journal = stack.enter_context(open_journal(paths.journal, as_copy=options.dry_run))
+        described = settings.description(template.text if template else None, options.attach)
+        work = Work(paths, self._inputs, settings, described, journal, self._bill, self._checkpoint)
+        work.plan(limit=options.limit, retry_failed=options.retry_failed, redo=options.redo_ids)
+        for place in work.unanswered():
+            self._checkpoint()
+            self._check(rows[place])
+        self._rebuy = rebuy = Rebuy(work.to_send, work.join, journal, settings, described)
+        self.report.superseded = len(rebuy.places)
+        if rebuy.is_large and not options.redo:
+            self.refusal = (
+                f"This run would buy {len(rebuy.places)} of the {rebuy.answered} answered rows "
+                f"again, because {rebuy.causes()}. That would take "
+                f"{self._bill.forecast(rows, rebuy.places, journal)}. "
+                "If you mean to, pass redo=True (--redo)."
+            )
+            if not options.dry_run:
+                raise ConfigError(f"{self.refusal} Nothing was sent or changed.")
+        self._sheet = Sheet(rows, source.frame, work.join, paths.journal, settings.request.output)
+        self.report._sheet, self.is_planned = self._sheet, True
+        return work
+
+    def _remove_unused_journal(self, *, existed: bool) -> None:
+        if not (existed or self.is_planned):
+            self.paths.journal.unlink(missing_ok=True)
 
     def _checkpoint(self) -> None:
         if self._pool.must_stop():
             raise Stopped
 
-    def _plan(self) -> bool:
-        """Find the lines to send, and check them. Returns False if the run was stopped first."""
-        report = self.report
-        try:
-            self._inputs.read(self._checkpoint)
-            self._review = Review(self._files, self._inputs, self._settings, self._checkpoint)
-            self._done = self._review.done
-            self._failures = self._read_failures()
-            for place in self._places_to_send(past_the_limit=True):
-                self._checkpoint()
-                self._check(self._inputs[place])
-        except Stopped:
-            report.total, report.stopped_by = max(len(self._inputs), 1), self._why_stopped()
-            return False
-        report.total, report.skipped = len(self._inputs), sum(self._done)
-        report.cut_short = self._review.cut_short
-        report.blank = [self._inputs[p].number for p in self._inputs.blank if not self._done[p]]
-        if not self._options.retry_failed:
-            report.failures.update(failure.reason for failure in self._failures.held.values())
-            report.held = report.permanent_failures = report.failed
-            report.cut_short += sum(failure.is_cut for failure in self._failures.held.values())
-        self.is_planned = True
-        return True
-
-    def _read_failures(self) -> Failures:
-        return Failures(self._files, self._inputs, self._settings, self._done, self._checkpoint)
-
-    def _check(self, job: Job) -> None:
-        if not self._template and (name := option_in(job)):
+    def _check(self, row: InputRow) -> None:
+        if not self._inputs.template and (name := option_in(row)):
             raise self._inputs.refusal(
-                job.number,
+                row.number,
                 f" has its own {name!r}, but every line is sent with the run's settings. "
                 "Remove it and set it for the run, with one job for each value. "
                 "If it is only data, rename it.",
             )
+        # Building a request is slow, and little can be wrong with plain text.
+        if _is_plain_text(row.prompt) and (row.system is None or _is_plain_text(row.system)):
+            return
         try:
-            # Building a request is slow, and little can be wrong with plain text.
-            if not (
-                _is_plain_text(job.prompt) and (job.system is None or _is_plain_text(job.system))
-            ):
-                self._settings.body(job)
+            self._settings.primary.body(self._settings.request_of(row._replace(attachment=None)))
         except ConfigError as error:
-            raise self._inputs.refusal(job.number, f": {error}") from None
+            raise self._inputs.refusal(row.number, f": {error}") from None
 
-    def _places_to_send(self, *, past_the_limit: bool = False) -> Iterator[int]:
-        """Lines that failed go last, oldest first, so that they cannot stop every run."""
-        held, failed = self._failures.held, self._failures.to_resend
-        places = chain(
-            (p for p, done in enumerate(self._done) if not (done or p in held or p in failed)),
-            (place for place, failure in failed.items() if failure.transient),
-            (place for place, failure in failed.items() if not failure.transient),
-            held if self._options.retry_failed else (),
-        )
-        return places if past_the_limit else islice(places, self._options.limit)
+    def _preview(self, work: Work) -> None:
+        report, settings = self.report, self._settings
+        self.forecast = forecast = self._bill.forecast(work.rows, work.to_send, work.journal)
+        report.usage, report.cost, report.estimated = forecast.usage, forecast.cost, True
+        report.usage_by_model = {settings.terms["model"]: forecast.usage}
+        for place in work.to_send:
+            with suppress(ConfigError):  # its file cannot be attached
+                self.first_request = settings.primary.body(settings.request_of(work.rows[place]))
+                break
 
-    def _count_to_send(self) -> int:
-        limit = self._options.limit
-        return self.report.remaining if limit is None else min(self.report.remaining, limit)
-
-    def _answer(self) -> None:
-        pool, output, report = self._pool, self._output, self.report
-        if not self._path.exists():
-            output.open()  # an output that cannot be written is found before anything is paid for
-        # Nothing is moved until an answer, new or stored, shows that the settings are no slip.
-        if self._review.restored:
-            self._tidy_output()
+    def _answer(self, work: Work) -> None:
+        pool, report, table = self._pool, self.report, self._options.table
+        work.journal.commit()
+        self.paths.output.open("ab").close()  # so that a failure to write comes before any payment
+        work.show_answers()
+        work.show_failures()
         pool.breaker.has_answer = report.skipped > 0
-        if self._options.progress and self._count_to_send():
-            pool.show_progress(self._count_to_send())
-        try:
-            report.stopped_by = self._send()
-            if report.skipped and not (report.remaining or pool.fatal):
-                self._bring_up_to_date()
-        finally:
-            try:
-                self._record_the_rest()
-            finally:
-                change = output.rescue()
-        with suppress(Stopped):  # then the next run does it
-            self._read_failures().tidy()
-        if error := change or pool.fatal or next(iter(pool.crashes.values()), None):
+        why = self._send(work)
+        work.show_answers()
+        work.show_failures()
+        work.journal.commit(sync=True)
+        if report.remaining or work.is_output_behind:
+            report.stopped_by = self._why_stopped() if pool.must_stop() else why or "limit"
+        if table and (work.join.settings_work or not table.exists()):
+            self._sheet.write_csv(table, work.journal, like=self.paths.output)
+        if error := pool.fatal or next(iter(pool.crashes.values()), None):
             raise error
         if self._source.was_overwritten():
             raise ConfigError(
                 f"{self._source.name} changed during the run. Run again.", transient=True
             )
-        if report.remaining and self._cannot_count_tokens():
-            raise ConfigError("The server reports no token counts, so use limit, not token_budget.")
 
-    def _send(self) -> Stop:
-        """A call starts only when every answer so far is written, which bounds a crash's cost."""
-        pool, budget = self._pool, self._options.token_budget
-        places = self._places_to_send()
-        why: Stop = "limit"
-        while not (pool.must_stop() or pool.crashes) and self._output.is_intact():
-            if budget is not None and (
-                total_tokens(pool.usage) >= budget or self._cannot_count_tokens()
-            ):
-                places, why = iter(()), "token_budget"
-            if pool.has_room() and (place := next(places, None)) is not None:
-                job = self._inputs[place]
-                has_failed = place in self._failures.to_resend or place in self._failures.held
-                pool.breaker.expects_bad_prompts = has_failed and pool.breaker.has_answer
-                pool.start(place, job.prompt, system=self._settings.system_of(job))
-            elif not pool.running:
-                return why
-            elif (place := pool.wait()) is not None:
-                self._record(place)
-        return self._why_stopped()
+    def _send(self, work: Work) -> Stop | None:
+        """Send the rows. Returns the budget that ran out, if one did."""
+        if self._options.progress and work.to_send:
+            self._pool.show_progress(len(work.to_send))
+        return send_live(work, self._pool, work.to_send, new_model=self._rebuy.changes_the_model)
 
     def _why_stopped(self) -> Stop:
-        return "cancel" if self._pool.cancelled else "max_time"
-
-    def _cannot_count_tokens(self) -> bool:
-        has_budget = self._options.token_budget is not None
-        return has_budget and self.report.answered > 0 and not total_tokens(self._pool.usage)
-
-    def _record_the_rest(self) -> None:
-        """End the calls in flight and keep what has come. Answers go first, as writes can fail."""
-        try:
-            self._pool.stop()
-        finally:
-            results = self._pool.results.copy()
-            for place in sorted(results, key=lambda place: isinstance(results[place], LLMError)):
-                self._record(place)
-
-    def _record(self, place: int) -> None:
-        result, job, report = self._pool.results.pop(place), self._inputs[place], self.report
-        if isinstance(result, Reply):
-            try:
-                self._tidy_output()
-            finally:
-                self._output.add(encode(answer_row(job, result, self._settings)))
-            self._done[place] = True
-            report.answered += 1
-            report.cut_short += result.finish_reason == "length"
-        elif not isinstance(result, Cancelled):
-            # A validator that has crashed says nothing about the answer.
-            hold = is_useless_answer(result) and place not in self._pool.crashes
-            row = failure_row(job, result, self._settings, hold=hold)
-            self._files.failed.add([encode(row)], sync=False)
-            report.failures[result.reason] += 1
-            report.cut_short += row["finish_reason"] == "length"
-            report.permanent_failures += hold or not result.transient
-
-    def _bring_up_to_date(self) -> None:
-        """The input may have changed though no new answer came. An old format alone is left."""
-        if self._review.is_worth_applying:
-            self._tidy_output()
-        elif not self._review.is_out_of_date():
-            self._files.output.mend()
-            self._output.open()
-
-    def _tidy_output(self) -> None:
-        """Move the stored answers to their files. Only once: even a failed try changes them."""
-        if not self._may_tidy:
-            return
-        self._may_tidy = False
-        try:
-            self._output.tidy(self._review)
-        except Stopped:
-            self._tidy_was_stopped = True
-            self.report.skipped -= self._review.restored
-        if self._output.is_tidy:
-            self._count_moves()
-
-    def _count_moves(self) -> None:
-        self.report.superseded = self._review.superseded
-        self.report.restored = self._review.restored
+        return "max_time" if clock.now() >= self._stop_at else "cancel"
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Complete the report, and attach it to any error so that the cost is still told."""
+        """Attach the report to any error, so that the cost is still told."""
         report = self.report
         try:
             yield
         except BaseException as error:
             if self.is_planned:
-                report.usage = self._pool.usage
                 report.stopped_by = "cancel" if isinstance(error, KeyboardInterrupt) else "error"
                 vars(error)["report"] = report
-                if report.answered or report.failed or total_tokens(report.usage):
-                    error.add_note(summary(report, self._path))
+                if report.answered or report.failed or report.usage_by_model:
+                    error.add_note(summary(report, self.paths.failed))
             raise
-        report.usage = self._pool.usage
-        if self._tidy_was_stopped:
-            report.stopped_by = self._why_stopped()
-        elif not report.remaining:
-            report.stopped_by = None
 
 
 def _is_plain_text(value: object) -> bool:

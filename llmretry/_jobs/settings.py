@@ -1,152 +1,121 @@
-"""What a run asks for, and whether a stored answer or failure was made under the same terms.
+"""What a run asks for, and the fingerprint that stands for each row's request.
 
 Users keep fingerprints in their files, so the recipes here are part of the output's format.
 """
 
-import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 from .._base.policy import is_finite
 from .._base.reply import Json
 from .._call.model import Model
-from .._protocols.requests.body import Body
+from .._protocols.requests.messages import Prompt
 from .._protocols.requests.request import Request, Tool
-from .inputs.checked import Job, digest
-from .inputs.template import loosely
+from .._protocols.schemas.schema import Shape
+from .inputs.attachments import with_attachment
+from .inputs.checked import InputRow, digest
 
-#: The version of the rows that are written today.
-FORMAT_VERSION = 2
-
-# Fields that a line may hold in the belief that they set its request's options.
-_OPTIONS = {
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "response_format", "top_p"),
-    *("tool_choice", "reasoning_effort", "extra_body", "frequency_penalty", "presence_penalty"),
-    *("max_new_tokens", "generation_config", "output_config", "parallel_tool_calls"),
-}
-# These may be data, such as a car's model. Beside "messages" they are taken for options too.
-_OPTIONS_BESIDE_MESSAGES = _OPTIONS | {
-    *("model", "temperature", "tools", "functions", "seed", "stop", "stop_sequences", "top_k"),
-    *("logit_bias", "logprobs", "service_tier"),
-}
-# These often hold an earlier model's reasoning. They are options only with one of the switches.
-_OPTIONS_IF_OBJECTS = {"reasoning", "thinking"}
-_SWITCHES = {"effort", "budget_tokens", "max_tokens", "enabled"}
-# For how many rows of format 1 a run searches for the max_tokens that they were made with.
-_SEARCHES = 3
+_DEFINITIONS = "#/$defs/"
 
 
 class Settings:
     def __init__(self, models: Sequence[Model], options: Mapping[str, Any]) -> None:
-        self._model = models[0]
+        self.primary = models[0]
         self._options = options
         self.request = request = Request("", options)
-        self._terms = {
-            "model": self._model.endpoint.model,
+        #: All that decides an answer, apart from the row and from where a token limit cuts it.
+        self.terms: Json = {
+            "model": self.primary.endpoint.model,
             "tools": [tool.function if isinstance(tool, Tool) else tool for tool in request.tools],
             "tool_choice": request.tool_choice,
-            "output": request.output and request.output.schema,
+            "output": request.output and _without_class_names(request.output),
             "temperature": None if request.temperature is None else float(request.temperature),
             "top_p": None if request.top_p is None else float(request.top_p),
             "stop": list(request.stop),
             "seed": request.seed,
             "reasoning": request.reasoning,
-            "extra_body": dict(self._model.own_request(request).extra_body),
+            "extra_body": dict(self.primary.own_request(request).extra_body),
         }
-        self._digest = self._digest_with(None)
-        #: Format 1 had max_tokens among the terms. These are its digests for the values met so far.
-        self._old_digests = {cap: self._digest_with(cap) for cap in (request.max_tokens, None)}
-        self._searches = _SEARCHES
+        self._digest = digest_of_terms(self.terms)
+        #: Whether the answer's type is Python code, which can change while its schema does not.
+        self.has_validator = bool(request.output) and not isinstance(options["output"], Mapping)
         # These leave a good answer good, but may turn a failure into an answer.
         fallbacks = [model.endpoint.model for model in models[1:]]
         self._remedies = [request.max_tokens, request.reask, fallbacks]
 
-    def system_of(self, job: Job) -> str | None:
-        return self.request.system if job.system is None else job.system
+    def description(self, template: str | None, attach: str | None) -> Json:
+        """Enough to tell later what has changed. All but the model's name is hashed."""
+        named = self.terms | {"system": self.request.system, "template": template, "attach": attach}
+        given = {name: value for name, value in named.items() if value not in (None, [], {})}
+        return {name: digest(value) for name, value in given.items()} | {"model": named["model"]}
 
-    def body(self, job: Job) -> Body:
-        """What would be sent for a line. Raises a ConfigError if it cannot be."""
-        request = Request(job.prompt, {**self._options, "system": self.system_of(job)})
-        return self._model.body(request)
+    def system_of(self, row: InputRow) -> str | None:
+        return self.request.system if row.system is None else row.system
 
-    def fingerprint(self, job: Job) -> str:
-        """Stands for all that decides a line's answer, apart from where a token limit cuts it."""
-        return self._fingerprint(job, self._digest)
+    def prompt_of(self, row: InputRow) -> Prompt:
+        """Raises a ConfigError if the row's file cannot be attached."""
+        prompt = row.prompt or ""
+        return with_attachment(prompt, row.attachment) if row.attachment else prompt
 
-    def fingerprints(self, job: Job, version: int) -> list[str]:
-        """Each fingerprint that a whole answer to this line may have in a row of that format."""
-        digests = self._old_digests.values() if version == 1 else [self._digest]
-        return [self._fingerprint(job, terms) for terms in digests]
+    def request_of(self, row: InputRow) -> Request:
+        """Raises a ConfigError if the row cannot be sent."""
+        return Request(self.prompt_of(row), {**self._options, "system": self.system_of(row)})
 
-    def failure_fingerprint(self, job: Job) -> str:
-        return digest([self.fingerprint(job), self._remedies])
-
-    def as_current(self, row: Json, job: Job) -> Json | None:
-        """The row with today's fingerprint and its max_tokens, if it answers the line. Or None."""
-        if row["format_version"] == 1:
-            found = self._old_cap(row, job)
-            if not found:
-                return None
-            row = row | {"fingerprint": self.fingerprint(job), "max_tokens": found[0]}
-        elif row["fingerprint"] != self.fingerprint(job):
-            return None
-        return None if self.could_go_further(row) else row
-
-    def could_go_further(self, row: Json) -> bool:
-        """Whether the token limit cut this answer, and the limit is higher now."""
-        if row.get("finish_reason") != "length":
-            return False
-        then, now = row.get("max_tokens"), self.request.max_tokens
-        if is_finite(then):
-            return now is None or now > row["max_tokens"]
-        return now is not None and now > _tokens_written(row)  # the provider's own limit cut it
-
-    def _old_cap(self, row: Json, job: Job) -> tuple[int | None] | None:
-        """The max_tokens with which a row of format 1 matches the line, if there is one.
-
-        That format does not record it, and a user who raises it must not pay for every line again.
-        """
-        for cap, terms in self._old_digests.items():
-            if row["fingerprint"] == self._fingerprint(job, terms):
-                return (cap,)
-        if self._searches:
-            self._searches -= 1
-            rounds = chain(range(2000, 200_001, 500), range(2048, 200_001, 256))
-            for cap in chain([int(_tokens_written(row))], range(1, 2001), rounds):
-                if row["fingerprint"] == self._fingerprint(job, terms := self._digest_with(cap)):
-                    self._old_digests[cap] = terms
-                    return (cap,)
-        return None
-
-    def _digest_with(self, max_tokens: int | None) -> str:
-        terms = self._terms | {"max_tokens": max_tokens}
-        return digest({name: value for name, value in terms.items() if value not in (None, [], {})})
-
-    def _fingerprint(self, job: Job, terms: str) -> str:
-        prompt = job.prompt
+    def fingerprint(self, row: InputRow, terms: str | None = None) -> str:
+        """`terms` is the digest of other terms than today's."""
+        prompt = row.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return digest([terms, self.system_of(job) or None, messages])
+        content = row.attachment[1:] if row.attachment else ()
+        return digest([terms or self._digest, self.system_of(row) or None, messages, *content])
+
+    def held_under(self, fingerprint: str) -> str:
+        """The fingerprint of a held failure, which also covers what might have prevented it."""
+        return digest([fingerprint, self._remedies])
+
+    def could_go_further(self, answer: Json) -> bool:
+        """Whether the token limit cut this answer, and the limit is higher now."""
+        if answer.get("finish_reason") != "length":
+            return False
+        now = self.request.max_tokens
+        if is_finite(answer.get("max_tokens")):
+            return now is None or now > answer["max_tokens"]
+        return now is not None and now > tokens_written(answer)  # the provider's own limit cut it
 
 
-def option_in(job: Job) -> str | None:
-    """A field of the line that looks like an option of its request, and would not be applied."""
-    options = _OPTIONS if isinstance(job.prompt, str) else _OPTIONS_BESIDE_MESSAGES
-    for name, value in job.carried.items():
-        if _snake_case(name) in options and value not in (None, ""):
-            return name
-        if name in _OPTIONS_IF_OBJECTS and isinstance(value, dict) and value.keys() & _SWITCHES:
-            return name
-    return None
+def digest_of_terms(terms: Json) -> str:
+    return digest({name: value for name, value in terms.items() if value not in (None, [], {})})
 
 
-@lru_cache(maxsize=1024)
-def _snake_case(name: str) -> str:
-    return loosely(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
-
-
-def _tokens_written(row: Json) -> float:
-    usage = row.get("usage")
+def tokens_written(answer: Json) -> int:
+    usage = answer.get("usage")
     count: Any = usage.get("output_tokens") if isinstance(usage, dict) else None
-    return count if is_finite(count) else 0
+    return int(count) if is_finite(count) else 0
+
+
+def _without_class_names(shape: Shape) -> list[object]:
+    """The schema with its definitions numbered in order of use, and no title on them or on it."""
+    schema = shape.schema
+    definitions = schema.get("$defs", {})
+    used: list[str] = []
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: numbered(value[key]) for key in sorted(value)}
+        if isinstance(value, list):
+            return [numbered(item) for item in value]
+        is_reference = isinstance(value, str) and value.startswith(_DEFINITIONS)
+        if is_reference and (name := value.removeprefix(_DEFINITIONS)) in definitions:
+            used.extend([] if name in used else [name])
+            return f"{_DEFINITIONS}{used.index(name)}"
+        return value
+
+    def untitled(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        return numbered({key: node[key] for key in node.keys() - {"title", "$defs"}})
+
+    root = untitled(schema)
+    if shape.wrapper_key:  # the user's own type is one level down
+        root["properties"][shape.wrapper_key].pop("title", None)
+    in_order = [untitled(definitions[name]) for name in used]  # `used` grows as this goes
+    return [root, in_order, {name: definitions[name] for name in definitions.keys() - used}]

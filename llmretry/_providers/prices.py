@@ -78,6 +78,8 @@ def known_prices(endpoint: Endpoint) -> Prices | None:
     alone proves nothing, since a local server or a gateway can use any name.
     """
     seller = _SELLERS.get(endpoint.name) if endpoint.is_named else None
+    if not (seller or endpoint.base.scheme == "https"):  # spares a local server the slow import
+        return None
     return _listed(endpoint.model, seller, f"{endpoint.base.scheme}://{endpoint.base.netloc}/")
 
 

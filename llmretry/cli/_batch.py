@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 from .. import BatchReport, CancelToken
-from .._jobs.report import blank_lines, summary
-from .._jobs.run import Batch, RunOptions
+from .._jobs.report import BUDGETS, blank_rows, summary
+from .._jobs.run import Run, RunOptions
 from .._map.map import DEFAULT_CONCURRENCY
-from .._protocols.requests.body import Body
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import FAILED, INTERRUPTED, OK, TRY_AGAIN, Answer, say
 
@@ -19,17 +18,24 @@ from ._terminal import FAILED, INTERRUPTED, OK, TRY_AGAIN, Answer, say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="IN", help='rows with "prompt" or "messages", or the fields of a template')
-    add("output", metavar="OUT.jsonl", help="the answers, and the only checkpoint")
+    add("output", metavar="OUT.jsonl", help="the answers; the journal is kept beside them")
     template = parser.add_mutually_exclusive_group().add_argument
     template("--template", metavar="TEXT", help="each row's prompt, such as 'Label this: {body}'")
     template(
         "--template-file", dest="template", type=Path, metavar="FILE", help="the same, from a file"
     )
-    add("--dry-run", action="store_true", help="show the first request and how many would be sent")
+    add("--id-column", metavar="NAME", help="the column that names each row; default: id")
+    add("--encoding", metavar="NAME", help="the input's, such as cp1252; default: UTF-8")
+    add("--attach", metavar="COLUMN", help="send the image or PDF that this column names")
+    add("--table", type=Path, metavar="FILE.csv", help="also write the rows with their answers")
+    add("--dry-run", action="store_true", help="show the first request, and estimate the cost")
     add("--limit", type=int, metavar="N", help="send at most this many rows in this run")
-    add("--token-budget", type=int, metavar="N", help="stop after this run has used this many")
+    add("--token-budget", type=int, metavar="N", help="the most tokens that this run may use")
+    add("--max-cost", type=float, metavar="USD", help="the most that this run may spend")
     add("--max-time", type=float, metavar="S", help="stop after this many seconds")
     add("--retry-failed", action="store_true", help="also resend invalid and filtered answers")
+    add("--redo", action="store_true", help="allow many answered rows to be bought again")
+    add("--redo-id", action="append", metavar="ID", help="buy this row again; may be repeated")
     add(
         "--concurrency",
         type=int,
@@ -47,38 +53,44 @@ def run(arguments: argparse.Namespace) -> int:
         source=arguments.input,
         output=arguments.output,
         template=arguments.template,
+        id_column=arguments.id_column,
+        encoding=arguments.encoding,
+        attach=arguments.attach,
+        table=arguments.table,
         concurrency=arguments.concurrency,
         limit=arguments.limit,
         token_budget=arguments.token_budget,
         max_time=arguments.max_time,
+        max_cost=arguments.max_cost,
         retry_failed=arguments.retry_failed,
+        redo=arguments.redo,
+        redo_ids=arguments.redo_id or (),
+        dry_run=arguments.dry_run,
         progress=sys.stderr.isatty(),
     )
     request = request_from(arguments) | {"cancel": _cancel_on_signals()}
     with client_from(arguments) as client:
-        batch = Batch(client._models, None, options, request)
+        batch = Run(client._models, None, options, request)
         for warning in batch.warnings:
             say(warning)
-        if arguments.dry_run:
-            count, body = batch.preview()
-            if batch.is_planned:
-                _show_preview(batch.report, count, body)
-                return OK
-        else:
-            batch.run()
-    report = batch.report
+        report = batch.run()
+    if arguments.dry_run and batch.is_planned:
+        _show_preview(batch)
+        return OK
     if not batch.is_planned:
         why = "The time ran out" if report.stopped_by == "max_time" else "Stopped"
         say(f"{why} while the files were being checked. Nothing was sent or changed.")
     elif options.progress or _is_news(report):
         # A small sample ends before its failures can stop it, and should still name their cause.
         cause = f"{batch.last_error} " if batch.last_error and not report.answered else ""
-        say(cause + summary(report, Path(arguments.output).resolve()))
+        say(cause + summary(report, batch.paths.failed))
     if report.stopped_by == "cancel":
         return INTERRUPTED
-    if report.permanent_failures:
+    # A wrapper that retries on 75 would get a new budget each time.
+    if report.permanent_failures or report.stopped_by in BUDGETS:
         return FAILED
-    return TRY_AGAIN if report.failed or report.stopped_by not in (None, "limit") else OK
+    is_unfinished = report.failed or report.pending or report.stopped_by not in (None, "limit")
+    return TRY_AGAIN if is_unfinished else OK
 
 
 def _cancel_on_signals() -> CancelToken:
@@ -96,21 +108,26 @@ def _cancel_on_signals() -> CancelToken:
 
 def _is_news(report: BatchReport) -> bool:
     """Whether a run is worth a mail from cron."""
-    moved = report.superseded or report.restored
+    is_unfinished = report.failed or report.pending or report.stopped_by
     has_doubtful_answers = report.answered and (report.cut_short or report.blank)
-    return bool(report.failed or report.stopped_by or moved or has_doubtful_answers)
+    return bool(is_unfinished or report.superseded or has_doubtful_answers)
 
 
-def _show_preview(report: BatchReport, count: int, body: Body | None) -> None:
+def _show_preview(batch: Run) -> None:
+    report, body = batch.report, batch.first_request
     if body is not None:
         request = json.loads(body if isinstance(body, bytes) else b"".join(body))
         with Answer() as out:
             out.write(json.dumps(request, indent=2, ensure_ascii=False))
-    news = [f"Would send {count} of {report.total}. Already answered: {report.skipped}."]
+    news = [f"Would send {report.to_send} of {report.total}. Already answered: {report.skipped}."]
+    if report.to_send:
+        news.append(f"That would take {batch.forecast}.")
+    if report.pending:
+        news.append(f"Pending in a provider's batch: {report.pending}.")
     if report.held:
         news.append(f"Held after an invalid or filtered answer: {report.held}.")
     if report.superseded:
-        news.append(f"Earlier answers that no longer match: {report.superseded}.")
+        news.append(batch.refusal or f"Earlier answers that no longer match: {report.superseded}.")
     if report.blank:
-        news.append(blank_lines(report))
+        news.append(blank_rows(report))
     say(" ".join([*news, "Nothing was sent or changed."]))

@@ -1,8 +1,10 @@
 """A batch job in a folder of its own, with a scripted provider."""
 
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +33,7 @@ class Job:
     def __init__(self, folder):
         self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.failed, self.superseded = folder / "out.failed.jsonl", folder / "out.superseded.jsonl"
+        self.journal = folder / "out.jsonl.journal"
         self.scripts = {}
         #: What to do once a prompt's call has ended, before it is recorded. For concurrency=1.
         self.after = {}
@@ -50,12 +53,14 @@ class Job:
         lines = ({"id": line, "prompt": line} if isinstance(line, str) else line for line in lines)
         self.source.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
-    def run(self, model="scripted", source=None, **options):
+    def run(self, model="scripted", source=None, client=None, **options):
         """Run the batch, and return the prompts that it sent."""
         before = len(self.provider.requests)
         on_event = self._on_event if self.after else None
-        client = self.provider.client(model=model, max_retries=0, on_event=on_event)
-        self.report = llmretry.run_batch(client, source or self.source, self.output, **options)
+        client = self.provider.client(model=model, max_retries=0, on_event=on_event, **client or {})
+        self.report = llmretry.run_batch(
+            client, self.source if source is None else source, self.output, **options
+        )
         return sorted(request.prompt for request in self.provider.requests[before:])
 
     def start(self, *flags, **options):
@@ -67,6 +72,12 @@ class Job:
     def command(self, *flags, **options):
         process = self.start(*flags, **options)
         return process.communicate()[0], process.returncode
+
+    def paid_for(self):
+        """The text of every entry in the journal."""
+        with closing(sqlite3.connect(self.journal)) as journal:
+            records = journal.execute("SELECT record FROM entries").fetchall()
+        return sorted(filter(None, (json.loads(record).get("text") for (record,) in records)))
 
     def answers(self):
         found = {row["id"]: row["text"] for row in rows(self.output)}

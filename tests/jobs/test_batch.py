@@ -23,7 +23,8 @@ def test_a_line_of_output(job):
     assert row.pop("served_model") == "scripted"
     assert datetime.fromisoformat(row.pop("answered_at")).tzinfo == UTC
     assert row == {
-        "format_version": 2,
+        "format_version": 3,
+        "provider_batch": None,
         "parsed": None,
         "max_tokens": None,
         "id": 7,
@@ -66,12 +67,8 @@ def test_a_changed_setting_sets_every_answer_aside(job, change):
     job.write("a", "b")
     job.run()
     before = job.output.read_bytes()
-    assert job.run(**change) == ["a", "b"]
-    assert (job.superseded.read_bytes(), job.report.superseded, len(job.answers())) == (
-        before,
-        2,
-        2,
-    )
+    assert (job.run(**change), job.report.superseded, len(job.answers())) == (["a", "b"], 2, 2)
+    assert (job.run(), job.output.read_bytes()) == ([], before)
 
 
 @pytest.mark.parametrize("ids", [True, False], ids=["with ids", "without"])
@@ -81,7 +78,7 @@ def test_a_changed_prompt_is_asked_again_and_its_old_answer_kept(job, ids):
     job.write("a", {"prompt": "new"} | ({"id": "x"} if ids else {}))
     assert job.run() == ["new"]
     assert sorted(job.answers().values()) == ["to a", "to new"]
-    assert [row["text"] for row in rows(job.superseded)] == ["to old"]
+    assert job.paid_for() == ["to a", "to new", "to old"]
 
 
 def test_a_changed_carried_field_is_updated_for_free(job):
@@ -108,6 +105,9 @@ def test_a_last_line_torn_anywhere_is_mended(job):
     whole = job.output.read_bytes()
     for length in range(1, len(whole), 13):
         job.output.write_bytes(whole[:length])
+        assert (job.run(), job.answers()) == ([], {"a": "to a", "b": "to b"})
+        job.journal.unlink()
+        job.output.write_bytes(whole[:length])
         assert len(job.run()) == 2 - whole[: length + 1].count(b"\n")
         assert job.answers() == {"a": "to a", "b": "to b"}
 
@@ -119,12 +119,12 @@ def test_a_last_line_torn_anywhere_is_mended(job):
         b'{"id": "a", "text": "mine"}\n',
         b'{"id": "a"',
         b'{"format_version": 2, "id": 1}\n',
-        b'{"format_version": 3, "id": 1}\n',
+        b'{"format_version": 4, "id": 1}\n',
     ],
 )
 def test_a_strangers_file_is_refused_untouched(job, content):
     job.write("a")
-    for path in job.output, job.failed, job.superseded:
+    for path in job.output, job.failed, job.superseded, job.journal:
         path.write_bytes(content)
         with pytest.raises(llmretry.ConfigError, match=r"untouched|later llmretry"):
             job.run()
@@ -238,12 +238,15 @@ def test_max_time_ends_a_run(job):
 
 def test_a_full_disk_stops_the_run_and_leaves_whole_lines(job):
     job.write(*map(str, range(100)))
+    room = 200_000
     said, code = job.command(
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
     )
     assert (code, len(said.splitlines())) == (1, 1)
-    assert said.startswith(f"llmretry: Cannot write {job.output}: File too large. Answered ")
-    assert 0 < len(job.answers()) <= len(job.provider.requests) < 20
+    assert said.startswith(f"llmretry: Cannot write {job.journal}: ")
+    assert 0 < len(job.answers()) <= len(job.provider.requests) < 60
+    kept = len(job.answers())
+    assert len(job.run()) == 100 - kept
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.soak)])

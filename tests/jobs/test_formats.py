@@ -27,16 +27,17 @@ def stored(job, source, output):
 
 
 @pytest.mark.parametrize("max_tokens", [9, 500, None])
-def test_format_1_resumes_unchanged_whatever_the_token_limit_is_now(job, max_tokens):
-    before = stored(job, "batch-in.jsonl", "batch-out-1.jsonl")
-    assert job.run(max_tokens=max_tokens, temperature=0) == []
-    assert job.output.read_bytes() == before
+def test_format_1_resumes_whatever_the_token_limit_is_now(job, max_tokens):
+    stored(job, "batch-in.jsonl", "batch-out-1.jsonl")
+    for _ in range(2):
+        assert job.run(max_tokens=max_tokens, temperature=0) == []
+        assert (len(job.answers()), len(job.paid_for())) == (4, 4)
 
 
-def test_format_1_with_a_type_and_reasoning_resumes_unchanged(job):
-    before = stored(job, "batch-typed-in.jsonl", "batch-typed-out-1.jsonl")
+def test_format_1_with_a_type_and_reasoning_resumes(job):
+    stored(job, "batch-typed-in.jsonl", "batch-typed-out-1.jsonl")
     assert job.run(max_tokens=300, **TYPED) == []
-    assert (job.output.read_bytes(), job.report.skipped) == (before, 3)
+    assert (len(job.answers()), job.report.skipped) == (3, 3)
 
 
 def test_format_1_is_upgraded_when_it_gains_an_answer(job):
@@ -72,11 +73,11 @@ def test_a_failures_file_of_format_1_is_read(job):
     assert (job.run(limit=1), len(rows(job.failed))) == (["b"], 1)
 
 
-def test_format_2_resumes_unchanged(job):
-    before = stored(job, "batch-in.jsonl", "batch-out-2.jsonl")
+def test_format_2_resumes(job):
+    stored(job, "batch-in.jsonl", "batch-out-2.jsonl")
     shutil.copy(STORED / "batch-out-2.failed.jsonl", job.failed)
     assert job.run(output=Label, max_tokens=9, temperature=0, seed=1, top_p=0.5, stop="END") == []
-    assert (job.output.read_bytes(), job.report.skipped, job.report.held) == (before, 3, 1)
+    assert (len(job.answers()), job.report.skipped, job.report.held) == (3, 3, 1)
 
 
 @pytest.mark.parametrize(
@@ -116,3 +117,19 @@ def test_pandas_reads_the_output_and_the_failures_as_they_are(job):
     assert list(pandas.read_json(job.failed, lines=True).id) == ["c"]
     before = job.output.read_bytes()
     assert (job.run(), job.output.read_bytes()) == (["c"], before)
+
+
+def test_format_3_resumes_unchanged_without_its_journal(job):
+    before = stored(job, "batch-in.jsonl", "batch-out-3.jsonl")
+    shutil.copy(STORED / "batch-out-3.failed.jsonl", job.failed)
+    assert job.run(output=Label, max_tokens=9) == []
+    assert (job.output.read_bytes(), job.report.skipped, job.report.held) == (before, 3, 1)
+
+
+def test_journal_1_alone_gives_both_files_and_the_answers_of_earlier_settings(job):
+    shutil.copy(STORED / "batch-in.jsonl", job.source)
+    shutil.copy(STORED / "batch-journal-1.sqlite", job.journal)
+    assert job.run(output=Label, max_tokens=9) == []
+    assert job.output.read_bytes() == (STORED / "batch-out-3.jsonl").read_bytes()
+    assert job.failed.read_bytes() == (STORED / "batch-out-3.failed.jsonl").read_bytes()
+    assert (job.run(output=Label, max_tokens=9, system="Earlier"), job.report.skipped) == ([], 3)

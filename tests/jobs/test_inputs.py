@@ -48,20 +48,21 @@ def table(job, data, name="in.csv"):
 def test_a_table_as_people_save_it(job, name, text):
     table(job, text, name)
     assert job.run(template=TEMPLATE, concurrency=1) == ["Label: a, b; {id}", 'Label: é\n"q"']
-    assert [(row["id"], *list(row.items())[12:]) for row in rows(job.output)] == [
+    assert [(row["id"], *list(row.items())[13:]) for row in rows(job.output)] == [
         ("007", ("body", "a, b; {id}")),
         ("8", ("body", 'é\n"q"')),
     ]
 
 
-def test_rows_that_leave_the_template_blank_are_pointed_out_until_they_are_answered(job):
+def test_rows_that_leave_the_template_blank_are_pointed_out_and_not_sent(job):
     table(job, "id,title,body,hours\n1,,a,2\n2, ,,3\nTotal,,,5\n")
     flags = "--template", "Label: {title} {body}"
     warning = "blank in 2 of the rows, first on line 3"
     assert warning in job.command(*flags, "--dry-run")[0]
     said, code = job.command(*flags)
-    assert (code, warning in said, len(job.answers())) == (0, True, 3)
-    assert (job.run(template=flags[1]), job.report.blank) == ([], [])
+    assert (code, warning in said, len(job.answers())) == (0, True, 1)
+    assert (job.run(template=flags[1]), job.report.blank) == ([], [3, 4])
+    assert (job.report.remaining, job.report.stopped_by) == (0, None)
 
 
 def test_a_dry_run_says_what_would_be_set_aside_and_changes_nothing(job):
@@ -110,7 +111,7 @@ def test_with_a_template_every_column_but_the_id_is_data(job):
     table(job, "Ticket Body,system,max_tokens,note,note\nHi,Windows,5,a,b\n")
     assert job.run(template='{{"say": "{ticket_body}"}}') == ['{"say": "Hi"}']
     assert len(job.provider.requests[0].json["messages"]) == 1
-    assert list(rows(job.output)[0].items())[13:] == [
+    assert list(rows(job.output)[0].items())[14:] == [
         *(("system", "Windows"), ("input_max_tokens", "5"), ("note", "a"), ("note.1", "b"))
     ]
 
@@ -219,7 +220,7 @@ def test_the_records_of_a_data_frame(job):
     frame = pandas.DataFrame(
         {
             "id": [1, None],
-            "body": ["a", None],
+            "body": ["a", "b"],
             "at": pandas.to_datetime(["2026-01-02", None]),
             "n": pandas.array([3, None], dtype="Int64"),
             "price": [Decimal("1.10"), pandas.NA],
@@ -228,7 +229,7 @@ def test_the_records_of_a_data_frame(job):
         }
     )
     options = {"source": frame.to_dict("records"), "template": "{body}|{at}|{n}", "concurrency": 1}
-    assert job.run(**options) == ["a|2026-01-02T00:00:00|3", "||"]
+    assert job.run(**options) == ["a|2026-01-02T00:00:00|3", "b||"]
     first, second = rows(job.output)
     assert (first["id"], first["price"], first["vector"], first["band"]) == (
         1,
@@ -236,10 +237,10 @@ def test_the_records_of_a_data_frame(job):
         [1, None],
         "(0, 5]",
     )
-    assert {second[name] for name in ("body", "at", "n", "price")} == {None}
+    assert {second[name] for name in ("at", "n", "price")} == {None}
     assert job.run(**options) == []
     client = job.provider.client()
-    assert "to_dict" in str(failure_of(llmretry.run_batch, client, frame, job.output))
+    assert job.run(**options | {"source": frame}) == []
     assert "one column" in str(failure_of(client.map, frame))
     assert next(client.map(frame["body"][:1])).text == "to a"
 
@@ -340,6 +341,7 @@ def test_damaged_files_are_read_or_refused_and_never_crash(job):
     accepted = 0
     for _ in range(150):
         victim = rng.choice([*samples])
+        job.journal.unlink(missing_ok=True)
         for path, name in samples.items():
             data = (STORED / name).read_bytes()
             path.write_bytes(rng.choice([mangled, reshaped])(rng, data) if path == victim else data)

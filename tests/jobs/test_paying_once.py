@@ -1,22 +1,18 @@
 """What was paid for is not thrown away or bought twice, and the user is told what it cost."""
 
-import errno
-import json
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import threading
-from contextlib import suppress
 from itertools import count
 
 import pytest
 from pydantic import BaseModel, computed_field
 
 import llmretry
-from llmretry._jobs import files, output, review, run, stopping
-from llmretry.testing import Cut, Finish, Pause, Stall, Status
+from llmretry._jobs import stopping, views, work
+from llmretry.testing import Cut, Finish, Stall, Status
 
 from ..support import PATIENCE, failure_of
 from .jobs import FailsOn13, rows
@@ -50,7 +46,6 @@ def test_answers_come_back_when_the_settings_do(job):
     before = job.output.read_bytes()
     assert job.run(system="new", limit=2) == ["a", "b"]
     assert (job.run(system="old"), job.output.read_bytes()) == ([], before)
-    assert (job.report.restored, job.report.superseded, len(rows(job.superseded))) == (3, 2, 2)
     assert job.run(system="new") == ["c"]
 
 
@@ -79,7 +74,7 @@ def test_each_copy_of_a_repeated_prompt_gets_an_answer_of_its_own_back(job):
     job.run()
     job.run(system="other", limit=1)
     job.write(*({"prompt": "same", "day": 2} for _ in range(4)))
-    assert (job.run(), job.report.restored, job.report.superseded) == (["same"], 3, 1)
+    assert job.run() == ["same"]
     assert sorted(job.answers().values()) == [f"answer {turn}" for turn in (0, 1, 2, 4)]
 
 
@@ -89,15 +84,6 @@ def test_a_new_field_on_lines_without_ids_costs_nothing(job):
     job.run()
     job.write({"prompt": "a", "team": "x"}, {"prompt": "b", "team": "y"})
     assert (job.run(), [row["team"] for row in rows(job.output)], job.report.held) == ([], ["x"], 1)
-
-
-def test_an_id_that_is_twice_in_the_output_ends_up_once(job):
-    job.write("a")
-    job.run()
-    first = job.output.read_text()
-    job.output.write_text(first + first.replace("to a", "another"))
-    assert (job.run(), job.answers()) == ([], {"a": "to a"})
-    assert [row["text"] for row in rows(job.superseded)] == ["another"]
 
 
 def test_a_higher_token_limit_redoes_only_what_was_cut(job):
@@ -133,15 +119,6 @@ def test_a_useless_answer_is_kept_and_not_bought_again(job, script):
     assert job.run(output=int) == []
 
 
-def test_a_failure_that_the_user_deletes_is_sent_again(job):
-    job.write("a", "b")
-    job.scripts["*"] = FILTERED
-    job.run(concurrency=1)
-    job.failed.write_bytes(b"\xef\xbb\xbf" + job.failed.read_bytes().splitlines()[1])
-    assert job.run() == ["a"]
-    assert (job.run(), len(rows(job.failed))) == ([], 2)
-
-
 def replace_as_sed_does(path):
     shutil.copy(path, path.with_name("copy"))
     path.with_name("copy").replace(path)
@@ -153,29 +130,11 @@ def save_an_old_copy_in_place(path):
 
 @pytest.mark.parametrize("edit", [replace_as_sed_does, save_an_old_copy_in_place, os.remove])
 @pytest.mark.parametrize("at", ["c", "e"], ids=["midway", "at the last line"])
-def test_a_change_to_the_output_is_noticed_and_costs_no_answer(job, edit, at):
+def test_a_change_to_the_output_during_a_run_costs_no_answer(job, edit, at):
     job.write(*"abcde")
     job.after[at] = lambda: edit(job.output)
-    error = failure_of(job.run, concurrency=1)
-    assert ("Something else changed" in str(error), error.transient) == (True, True)
-    assert job.provider.requests[-1].prompt == at
-    job.run()
+    job.run(concurrency=1)
     assert (sorted(job.answers()), len(job.provider.requests)) == ([*"abcde"], 5)
-
-
-@pytest.mark.parametrize(("modified", "last_sent"), [("later", "c"), ("at the same time", "e")])
-def test_an_edit_that_keeps_the_size_is_noticed_and_kept(job, modified, last_sent):
-    def edit():
-        written = job.output.stat().st_mtime_ns
-        job.output.write_bytes(job.output.read_bytes().replace(b"to a", b"TO A"))
-        os.utime(job.output, ns=(written, written + 10**9 * (modified == "later")))
-
-    job.write(*"abcde")
-    job.after["c"] = edit
-    assert "Something else changed" in str(failure_of(job.run, concurrency=1))
-    assert job.provider.requests[-1].prompt == last_sent
-    job.run()
-    assert (job.answers()["a"], len(job.answers()), len(job.provider.requests)) == ("TO A", 5, 5)
 
 
 def test_a_new_time_alone_is_no_change_to_the_output(job):
@@ -184,102 +143,11 @@ def test_a_new_time_alone_is_no_change_to_the_output(job):
     assert len(job.run(concurrency=1)) == len(job.answers()) == 5
 
 
-def test_an_edit_of_the_superseded_file_during_a_run_costs_no_answer(job):
-    job.write("a", "b")
-    job.run(system="first")
-    job.run(system="second")
-    job.scripts["a"] = lambda _: save_an_old_copy_in_place(job.superseded) or "to a"
-    assert failure_of(job.run, concurrency=1).transient
-    assert (job.run(), job.run(system="second")) == (["b"], [])
-
-
 def test_an_input_that_is_overwritten_during_the_run_is_reported(job):
     job.write("a", "b")
     job.scripts["a"] = lambda _: job.write("a", "c", "d") or "to a"
     assert "changed during the run" in str(failure_of(job.run, concurrency=1))
     assert job.run() == ["c", "d"]
-
-
-def test_a_kill_at_any_step_of_moving_rows_loses_and_doubles_nothing(job, monkeypatch, tmp_path):
-    job.write(*"abc")
-    job.scripts["c"] = FILTERED
-    job.run(system="old")
-    job.run(system="new")
-    paths, snapshots = (job.output, job.failed, job.superseded), []
-
-    def photographing(function):
-        def call(*arguments):
-            snapshots.append({path: path.read_bytes() for path in paths if path.exists()})
-            return function(*arguments)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", photographing(os.fsync))
-        patch.setattr(files, "append", photographing(files.append))
-        job.run(system="old")
-    assert len({tuple(snapshot.values()) for snapshot in snapshots}) >= 6
-    for snapshot in snapshots:
-        for order in ("old", "new"), ("new", "old"):
-            for path, data in snapshot.items():
-                path.write_bytes(data + b'{"format_version": 2, "i' * (path == job.superseded))
-            for system in order:
-                assert (job.run(system=system), len(job.answers())) == ([], 2)
-            assert (len(rows(job.superseded)), len(rows(job.failed))) == (3, 1)
-
-
-def test_a_disk_that_fills_at_any_step_of_moving_rows_loses_nothing(job, monkeypatch):
-    job.write(*"abc")
-    job.scripts["c"] = FILTERED
-    job.run(system="old")
-    job.run(system="new")
-    before = {path: path.read_bytes() for path in (job.output, job.failed, job.superseded)}
-
-    def failing_at(full_at, steps, function):
-        def call(*arguments):
-            if next(steps) >= full_at:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return function(*arguments)
-
-        return call
-
-    for full_at in count():
-        for path, data in before.items():
-            path.write_bytes(data)
-        steps = count()
-        with monkeypatch.context() as patch, suppress(OSError):
-            for owner, name in (os, "fsync"), (os, "replace"), (files, "append"):
-                patch.setattr(owner, name, failing_at(full_at, steps, getattr(owner, name)))
-            job.run(system="old")
-        assert (job.run(system="new"), job.run(system="old"), len(job.answers())) == ([], [], 2)
-        assert not list(job.output.parent.glob("*.new"))
-        if next(steps) <= full_at:
-            break
-    assert full_at > 8
-
-
-def test_a_stop_does_not_wait_for_a_long_pass_over_the_failures(job, monkeypatch):
-    job.write(*"abc")
-    job.scripts["*"] = FILTERED
-    job.run(system="old")
-    before, token = job.failed.read_bytes(), llmretry.CancelToken()
-    job.scripts["*"] = lambda _: token.cancel() or Stall()
-    monkeypatch.setattr(stopping, "_ITEMS_PER_CHECKPOINT", 2)
-    job.run(system="new", cancel=token)
-    assert (job.report.stopped_by, job.failed.read_bytes()) == ("cancel", before)
-
-
-def test_a_long_move_can_be_stopped_and_is_not_called_done(job, monkeypatch):
-    job.write(*"abc")
-    job.run(system="old")
-    job.run(system="new")
-    token, apply = llmretry.CancelToken(), review.Review.apply
-    with monkeypatch.context() as patch:
-        patch.setattr(stopping, "_ITEMS_PER_CHECKPOINT", 2)
-        patch.setattr(review.Review, "apply", lambda self: token.cancel() or apply(self))
-        job.run(system="old", cancel=token)
-    assert (job.report.stopped_by, job.report.remaining) == ("cancel", 3)
-    assert (job.run(system="old"), job.run(system="new"), len(rows(job.superseded))) == ([], [], 3)
 
 
 def test_a_typed_answer_that_was_cut_is_counted_and_redone_by_a_higher_limit(job):
@@ -295,18 +163,18 @@ def test_what_is_set_aside_is_as_private_as_the_output(job):
     job.run()
     job.output.chmod(0o600)
     job.run(system="new")
-    assert {path.stat().st_mode & 0o777 for path in (job.output, job.superseded)} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in (job.output, job.journal)} == {0o600}
 
 
 def test_ctrl_c_between_an_answer_and_its_write_loses_nothing(job, monkeypatch):
-    add = output.Output.add
+    record = work.Work.record
 
-    def interrupted_add(self, data):
+    def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGINT)
-        add(self, data)
+        record(*arguments, **options)
 
     job.write(*"abc")
-    monkeypatch.setattr(output.Output, "add", interrupted_add)
+    monkeypatch.setattr(work.Work, "record", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         job.run(concurrency=1)
     assert (job.answers(), caught.value.report.remaining) == ({"a": "to a"}, 2)
@@ -380,50 +248,15 @@ def test_a_run_that_is_stopped_by_an_error_still_tells_its_cost(job):
     job.write(*"abc")
     job.scripts["b"] = Status(401)
     assert failure_of(job.run, concurrency=1).report.usage.input_tokens == 10
-    job.output.unlink()
-    job.failed.unlink()
+    for path in job.output, job.failed, job.journal:
+        path.unlink()
     assert "Used 10 input and 1 output tokens" in job.command("--concurrency", "1")[0]
-
-
-def test_a_token_budget_stops_a_run_resumably_and_abandons_nothing(job):
-    job.write(*MANY)
-    job.scripts["0"] = [Pause(slow := threading.Event()), "to 0"]
-    job.scripts["3"] = lambda _: threading.Timer(0.1, slow.set).start() or "to 3"
-    sent = job.run(token_budget=30, concurrency=2)
-    assert (sorted(job.answers()), job.report.stopped_by) == (sent, "token_budget")
-    assert len(sent) == 4
-    said, code = job.command("--token-budget", "1", "--concurrency", "1")
-    assert (code, "budget was spent with 55 of 60" in said) == (75, True)
-    assert len(job.run()) == 55
-
-
-def test_a_budget_that_cannot_be_counted_is_not_ignored(job):
-    job.write(*MANY)
-    frame = {"choices": [{"index": 0, "delta": {"content": "Hi"}, "finish_reason": "stop"}]}
-    job.scripts["*"] = f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n".encode()
-    assert "no token counts" in str(failure_of(job.run, token_budget=99, concurrency=1))
-    assert len(job.answers()) == len(job.provider.requests) == 1
 
 
 def test_a_limit_is_a_sample_that_the_full_run_keeps(job):
     job.write(*"abcd")
     said, code = job.command("--limit", "3")
     assert (code, "1 of 4 not done" in said, job.run()) == (0, True, ["d"])
-
-
-def test_two_runs_on_hard_links_do_not_both_write(job, tmp_path):
-    job.write("a")
-    job.output.touch()
-    os.link(job.output, tmp_path / "link.jsonl")
-    errors = []
-
-    def second_run(_):
-        client = job.provider.client()
-        errors.append(failure_of(llmretry.run_batch, client, job.source, tmp_path / "link.jsonl"))
-        return "to a"
-
-    job.scripts["a"] = second_run
-    assert (job.run(), "Another run" in str(errors[0])) == (["a"], True)
 
 
 def test_the_clients_extra_body_is_a_setting_and_reask_is_not(job):
@@ -441,13 +274,6 @@ def test_rows_that_are_dropped_before_renumbering_cost_nothing(job):
     job.write(*({"id": n, "prompt": prompt} for n, prompt in enumerate("bcd")))
     assert (job.run(), job.answers()) == ([], {1: "to c", 2: "to d", 3: "to d"})
     assert [row["id"] for row in rows(job.failed)] == [0]
-
-
-def test_a_new_id_is_a_new_row_even_if_an_earlier_input_asked_the_same(job):
-    for name in "first", "second":
-        job.write({"id": name, "prompt": "a"})
-        assert job.run() == ["a"]
-    assert list(job.answers()) == ["first", "second"]
 
 
 def test_retrying_a_few_failures_at_a_time_goes_through_them_all(job):
@@ -507,25 +333,6 @@ def test_an_on_event_that_keeps_raising_loses_no_answer_and_no_count(job):
     assert report.usage.input_tokens >= 10 * report.answered == 10 * len(job.answers()) > 0
 
 
-def test_a_failure_that_cannot_be_written_costs_no_answer(job, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(28, "No space left on device")
-
-    job.write(*"ab")
-    job.scripts["b"], job.after["b"] = Status(400), job.output.unlink
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(run, "failure_row", refuse)
-        job.run(concurrency=1)
-    job.scripts = {}
-    assert job.run() == ["b"]
-
-
-def test_the_cost_is_told_when_not_one_answer_could_be_written(job):
-    job.write("a")
-    said, code = job.command(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)))
-    assert (code, "Used 10 input" in said) == (1, True)
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_was_forked_during_a_run_does_not_keep_its_lock(job):
     context = multiprocessing.get_context("fork")
@@ -561,3 +368,32 @@ def test_a_row_that_always_fails_does_not_keep_the_output_out_of_date(job):
         job.write(*({"id": f"row {n}", "prompt": prompt} for n, prompt in enumerate(prompts)))
         job.run()
     assert job.answers() == {"row 0": "to b", "row 1": "to a"}
+
+
+def test_a_long_rewrite_can_be_stopped_and_is_not_called_done(job, monkeypatch):
+    job.write(*"abc")
+    job.run(system="old")
+    job.run(system="new")
+    before = job.output.read_bytes()
+    token, write = llmretry.CancelToken(), views.Views.write_output
+    with monkeypatch.context() as patch:
+        patch.setattr(stopping, "_ITEMS_PER_CHECKPOINT", 2)
+        patch.setattr(views.Views, "write_output", lambda *both: token.cancel() or write(*both))
+        job.run(system="old", cancel=token)
+    assert (job.report.stopped_by, job.output.read_bytes()) == ("cancel", before)
+    assert (job.run(system="old"), job.run(system="new")) == ([], [])
+
+
+@pytest.mark.parametrize("step", ["append", "replace"])
+def test_an_output_that_cannot_be_written_costs_no_answer(job, monkeypatch, step):
+    def refuse(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    job.write(*"ab")
+    job.run(system="old")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as caught:
+        patch.setattr(views.files, step, refuse)
+        job.run(system="new", concurrency=1)
+    assert caught.value.report.usage.input_tokens == 10 * caught.value.report.answered > 0
+    job.run(system="new")
+    assert (len(job.answers()), len(job.provider.requests)) == (2, 4)

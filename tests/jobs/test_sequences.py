@@ -84,8 +84,7 @@ def test_nothing_is_lost_or_bought_twice(job, ids, seed):
 
         assert (report.usage.input_tokens or 0) == 10 * (len(shop.sold) - before)
         assert [what for what, times in shop.times_bought.items() if times > 1] == []
-        kept = stored(job.output) + stored(job.failed) + stored(job.superseded)
-        assert {row["text"] for row in kept} - {None} == set(shop.sold)
+        assert job.paid_for() == sorted(shop.sold)
         job.answers()  # which checks that no id is there twice
         assert all(shop.sold[row["text"]][1] == row["asked"] for row in stored(job.output))
         if step and not trouble:

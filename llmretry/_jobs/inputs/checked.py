@@ -1,145 +1,203 @@
-"""A batch's input: checked as a whole, and kept in a temporary file until each line is needed."""
+"""A job's input: checked as a whole, and kept in a temporary file until each row is needed."""
 
 import json
 import marshal
+import weakref
 from array import array
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
 from hashlib import sha256
-from typing import IO, Any, NamedTuple, cast
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple, cast
 
 from ..._base.errors import ConfigError
 from ..._base.reply import Json
 from ..._protocols.requests.messages import Prompt
 from . import limits
+from .attachments import Attachment, find_attachment
 from .limits import RowError
 from .sources import Source
-from .template import Template
+from .template import Template, column_in, missing, parts_in, whole
 
-#: Begins the id of a line that has none.
+#: Begins the id of a row that has none.
 AUTOMATIC = "auto-"
 
 _OUR_FIELDS = ("id", "prompt", "messages", "system")
+# What a job writes about how it got an answer. When that output is an input, these are no data.
+_BOOKKEEPING = {
+    *("format_version", "finish_reason", "usage", "model", "served_model", "answered_at"),
+    *("max_tokens", "provider_batch", "fingerprint"),
+}
 _DEEPEST = 100
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
-class Job(NamedTuple):
-    """One line of the input."""
-
+class InputRow(NamedTuple):
     id: str | int
-    prompt: Prompt
+    #: None if the row leaves the template blank, as a total under a table does. It is not sent.
+    prompt: Prompt | None
     system: str | None
-    #: The line's other fields.
-    carried: Json
+    attachment: Attachment | None
+    #: The row's data, and the names in it that are not copied to the output.
+    fields: Json
+    not_carried: tuple[str, ...]
     #: Its number in the file, or in the iterable.
     number: int
+
+    @property
+    def carried(self) -> Json:
+        return {name: value for name, value in self.fields.items() if name not in self.not_carried}
 
 
 def digest(value: object) -> str:
     return sha256(_sorted_json(value).encode()).hexdigest()[:20]
 
 
-class Inputs:
-    """The lines, each known by its place from 0. Only their ids are held in memory."""
+class Spool:
+    """The rows, each known by its place from 0. Its file lasts for as long as a report needs it."""
 
-    def __init__(self, source: Source, template: Template | None, spool: IO[bytes]) -> None:
-        self._source = source
-        self._template = template
-        self._spool = spool
+    def __init__(self, folder: Path) -> None:
+        """A large file goes in `folder`, as /tmp is often held in memory."""
+        self._file = SpooledTemporaryFile(max_size=4 << 20, dir=str(folder))  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, place: int) -> InputRow:
+        start = self._offsets[place]
+        self._file.seek(start)
+        return InputRow(*marshal.loads(self._file.read(self._offsets[place + 1] - start)))
+
+    def append(self, row: InputRow) -> int:
+        """Returns the row's size. Every row is added before any is read."""
+        size = self._file.write(marshal.dumps(cast(Any, tuple(row))))
+        self._offsets.append(self._offsets[-1] + size)
+        return size
+
+
+class Inputs:
+    """Reads and checks the rows. Only their ids are held in memory."""
+
+    def __init__(
+        self,
+        source: Source,
+        rows: Spool,
+        template: Template | None,
+        id_column: str | None,
+        attach: str | None,
+    ) -> None:
+        self._source, self._id_column, self._attach = source, id_column, attach
+        self._folder = source.path.absolute().parent if source.path else None
         self._repeats: Counter[str] = Counter()
+        self.template = template
+        self.rows = rows
         #: The place of each id, as text.
         self.places: dict[str, int] = {}
-        #: The places of the lines that leave every gap of the template blank.
+        #: The places of the rows that have no prompt.
         self.blank = array("i")
 
     def read(self, checkpoint: Callable[[], None]) -> None:
-        """Read and check every line. `checkpoint` is called often, and may raise to stop."""
-        needed = self._template.fields if self._template else ["prompt"]
-        known = ["id"] if self._template else ["id", "system"]
+        """Read and check every row. `checkpoint` is called often, and may raise to stop."""
+        template = self.template
+        needed = [*(template.fields if template else ["prompt"])]
+        needed += filter(None, (self._id_column, self._attach))
+        known = ([] if self._id_column else ["id"]) + ([] if template else ["system"])
         try:
-            for number, row in self._source.rows(needed, known, checkpoint):
+            for number, fields in self._source.rows(needed, known, checkpoint):
                 checkpoint()
                 try:
-                    self._add(self._job_in(row, number))
+                    self._add(self._row_of(fields, number))
                 except ValueError as error:
                     raise RowError(number, error) from None
         except RowError as error:
             raise self.refusal(error.number, f" {error}") from None
+        for name, others in template.unseen.items() if template else ():
+            raise ConfigError(
+                f"{self._source.name} has no row with the field {name!r}. In its place it has "
+                f"{others}. Correct the template."
+            )
 
     def refusal(self, number: int, words: str) -> ConfigError:
         end = "" if words.endswith((".", "?")) else "."
         return ConfigError(f"{self._source.name}, {self._source.unit} {number}{words}{end}")
 
-    @cached_property
-    def ids_are_row_numbers(self) -> bool:
-        """Whether the ids count the lines from 0 or from 1, as a data frame's index does."""
-        first = 0 if "0" in self.places else 1
-        return all(key == str(first + place) for key, place in self.places.items())
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, place: int) -> Job:
-        start = self._offsets[place]
-        self._spool.seek(start)
-        return Job(*marshal.loads(self._spool.read(self._offsets[place + 1] - start)))
-
-    def _job_in(self, row: Json, number: int) -> Job:
-        if not _is_shallow(row):
+    def _row_of(self, fields: Json, number: int) -> InputRow:
+        is_flat = not any(type(value) in (dict, list) for value in fields.values())
+        if not (is_flat or _is_shallow(fields)):
             raise ValueError(f"is nested more than {_DEEPEST} deep")
-        if self._template is None:
-            prompt, system = _own_prompt(row)
-            job_id = row.get("id")
-            carried = {name: value for name, value in row.items() if name not in _OUR_FIELDS}
-        else:  # then every field but the id is data, even one that is called "system"
-            (prompt, is_blank), system = self._template.render(row), None
-            if not prompt.strip():
-                raise ValueError("makes an empty prompt. Remove it, or add words to the template")
-            if is_blank:
-                self.blank.append(len(self.places))
-            carried = dict(row)
-            id_name = (
-                "id" if "id" in row else next((n for n in row if n.strip().lower() == "id"), "")
-            )
-            job_id = carried.pop(id_name) if id_name else None
-        if isinstance(job_id, float) and job_id.is_integer():  # as a data frame writes it
-            job_id = int(job_id)
-        if job_id is None or job_id == "":
-            job_id = self._id_for(carried if self._template else [prompt, system, carried])
-        elif type(job_id) not in (str, int):
-            raise ValueError('has an "id" that is neither a string nor a whole number')
-        elif not str(job_id).isascii() and job_id != str(job_id).encode(errors="replace").decode():
-            raise ValueError('has an "id" that is not valid Unicode')
-        return Job(job_id, prompt, system, carried, number)
+        id_name = _required(self._id_column, fields) if self._id_column else _id_name(fields)
+        # A column that the user named as the id also keeps its own name in the output.
+        not_carried: tuple[str, ...] = () if self._id_column and id_name != "id" else (id_name,)
+        prompt: Prompt | None
+        if self.template:  # then every other field is data, even one that is called "system"
+            prompt, system = self.template.render(fields), None
+        else:
+            prompt, system = _own_prompt(fields)
+            not_carried += _OUR_FIELDS[1:]
+        attachment = None
+        if self._attach:
+            cell = fields[_required(self._attach, fields)]
+            if prompt is None and self.template and str(cell or "").strip():
+                prompt = self.template.words()
+            if prompt is not None:
+                attachment = find_attachment(cell, self._folder)
+        row_id = whole(fields.get(id_name))
+        if row_id is None or row_id == "":
+            data = {name: value for name, value in fields.items() if name not in not_carried}
+            row_id = self._id_for(data if self.template else [prompt, system, data])
+        elif not isinstance(row_id, str | int) or isinstance(row_id, bool):
+            raise ValueError(f'has an "{id_name}" that is neither a string nor a whole number')
+        elif not str(row_id).isascii() and row_id != str(row_id).encode(errors="replace").decode():
+            raise ValueError(f'has an "{id_name}" that is not valid Unicode')
+        data = fields if is_flat else _data_in(fields)
+        return InputRow(row_id, prompt, system, attachment, data, not_carried, number)
 
     def _id_for(self, content: object) -> str:
-        """A line is named by its content, so that it keeps its name wherever it moves."""
+        """A row is named by its content, so that it keeps its name wherever it moves."""
         name = f"{AUTOMATIC}{digest(content)}"
         if name not in self.places:
             return name
         self._repeats[name] += 1
         return f"{name}-{self._repeats[name] + 1}"
 
-    def _add(self, job: Job) -> None:
-        key, place = str(job.id), len(self.places)
+    def _add(self, row: InputRow) -> None:
+        key, place = str(row.id), len(self.places)
         if key in self.places:
             raise ValueError(
-                f"has the duplicate id {job.id!r}, first used on {self._source.unit} "
-                f"{self[self.places[key]].number}. Give each its own, or rename that field"
+                f"has the duplicate id {row.id!r}, first used on {self._source.unit} "
+                f"{self.rows[self.places[key]].number}. Give each its own, or rename that field"
             )
         if place == limits.MOST_ROWS:
             raise ConfigError(f"{self._source.name} {limits.TOO_MANY_ROWS}.")
-        data = marshal.dumps(cast(Any, tuple(job)))
+        size = self.rows.append(row)
         # A file's reader has measured its rows. Here a template's cell is counted twice.
-        if self._source.path is None and len(data) > limits.LARGEST_ROW * (
-            1 + bool(self._template)
-        ):
+        if self._source.path is None and size > limits.LARGEST_ROW * (1 + bool(self.template)):
             raise ValueError(limits.ROW_TOO_LARGE)
-        self._offsets.append(self._offsets[-1] + self._spool.write(data))
         self.places[key] = place
+        if row.prompt is None:
+            self.blank.append(place)
+
+
+def _id_name(fields: Json) -> str:
+    return "id" if "id" in fields else next((n for n in fields if n.strip().lower() == "id"), "id")
+
+
+def _required(name: str, fields: Json) -> str:
+    if (found := column_in(fields, name)) is None:
+        raise ValueError(missing(name, "field", fields))
+    return found
+
+
+def _data_in(fields: Json) -> Json:
+    """The fields without attached files, and without the bookkeeping of an earlier job."""
+    dropped = {name for name, value in fields.items() if parts_in(value)}
+    if fields.keys() >= {"format_version", "fingerprint", "tool_calls"}:
+        unused = (name for name in ("parsed", "tool_calls") if fields.get(name) in (None, []))
+        dropped.update(_BOOKKEEPING, unused)
+    return {name: value for name, value in fields.items() if name not in dropped}
 
 
 def _own_prompt(row: Json) -> tuple[Prompt, str | None]:

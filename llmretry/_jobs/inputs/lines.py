@@ -12,6 +12,7 @@ from .values import portable
 
 LINE_ENDS = (b"\n", b"\r")
 NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8"
+OR_GIVE_ENCODING = "or give its encoding, such as --encoding cp1252 for Excel's plain CSV"
 HAS_NUL = "has a NUL character. Remove it or, if the file is UTF-16 and not UTF-8, save it as UTF-8"
 _IS_ARRAY = (
     "is not a JSON object, but begins an array. JSON Lines has one object on each line: "
@@ -75,13 +76,13 @@ def decode(data: bytes) -> Json:
     return value
 
 
-def encode(row: Json) -> bytes:
-    """A line that any JSON reader accepts, pandas included."""
+def encode(value: object) -> str:
+    """JSON on one line that any reader accepts, pandas included."""
     # Escaped to ASCII, so that no reader splits a line at U+2028 and no terminal obeys one.
     try:
-        data = _strict_json(row).encode()
+        data = (text := _strict_json(value)).encode()
         if b"0" * 19 not in data.translate(_DIGITS_AS_ZERO) and not _SURROGATE.search(data):
-            return data + b"\n"
+            return text
     except ValueError:  # a NaN or an infinity
         pass
-    return _strict_json(portable(row)).encode() + b"\n"
+    return _strict_json(portable(value))

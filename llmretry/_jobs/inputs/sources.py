@@ -1,11 +1,13 @@
-"""Where a batch's rows come from: a JSON Lines file, a table, or an iterable of dicts."""
+"""Where a batch's rows come from: a JSON Lines file, a table, a data frame or some dicts."""
 
+import codecs
 import os
 import stat
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, cast
 from zlib import crc32
 
 from ..._base.errors import ConfigError
@@ -32,8 +34,14 @@ _CHUNK = 1 << 20
 
 class FileSource:
     unit = "line"
+    frame = None
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], encoding: str | None) -> None:
+        try:
+            "".encode(encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise ConfigError(f"There is no encoding {encoding!r}. Try cp1252 or utf-16.") from None
+        self._encoding = encoding
         self.name = str(path)
         self.path = Path(path)
         try:
@@ -47,12 +55,15 @@ class FileSource:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         self._size, self._modified = status.st_size, status.st_mtime_ns
         self._checksum = 0
+        self._utf8: BinaryIO = self._file
 
     def rows(
         self, needed: Sequence[str], known: Sequence[str], checkpoint: Callable[[], None]
     ) -> Iterator[tuple[int, Json]]:
         """Each row with its line's number. A table must have the `needed` columns."""
-        start = self._file.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
+        start = self._file.read(_CHUNK)
+        # A BOM says for certain that the file is UTF-8, as after someone has saved it again.
+        encoding = None if start.startswith(BOM_UTF8) else self._encoding
         for signature, advice in _NOT_TEXT.items():
             if start.startswith(signature) and not start.startswith(b"PAR1,"):
                 raise ConfigError(f"{self.name} {advice}.")
@@ -61,14 +72,18 @@ class FileSource:
             checkpoint()
             self._checksum = crc32(chunk, self._checksum)
             line_ends += max(chunk.count(b"\n"), chunk.count(b"\r"))
+        if encoding:
+            self._convert(encoding, checkpoint)
+        self._utf8.seek(0)
+        start = self._utf8.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
         suffix = self.path.suffix.lower()
         is_json = suffix in _JSON_SUFFIXES or (
             suffix not in TABLE_SUFFIXES and start.startswith((b"{", b"["))
         )
-        table = Table(self._file, needed, known) if start and not is_json else None
+        table = Table(self._utf8, needed, known) if start and not is_json else None
         if line_ends > limits.MOST_ROWS:  # counting is far quicker than checking
             records: Iterable[object] = (
-                table.records() if table else lines_of(self._file, limits.LARGEST_ROW)
+                table.records() if table else lines_of(self._utf8, limits.LARGEST_ROW)
             )
             for count, _ in enumerate(stoppable(records, checkpoint)):
                 if count == limits.MOST_ROWS:
@@ -86,6 +101,16 @@ class FileSource:
 
     def close(self) -> None:
         self._file.close()
+        self._utf8.close()
+
+    def _convert(self, encoding: str, checkpoint: Callable[[], None]) -> None:
+        self._utf8 = cast(BinaryIO, TemporaryFile(buffering=0))  # noqa: SIM115
+        try:
+            for text in codecs.iterdecode(self._chunks(), encoding):
+                checkpoint()
+                self._utf8.write(text.encode())
+        except UnicodeError:
+            raise ConfigError(f"{self.name} is not {encoding} text. Check its encoding.") from None
 
     def _chunks(self) -> Iterator[bytes]:
         self._file.seek(0)
@@ -93,7 +118,7 @@ class FileSource:
             yield self._file.read(min(_CHUNK, self._size - offset))
 
     def _json_rows(self) -> Iterator[tuple[int, Json]]:
-        for number, _, data in lines_of(self._file, limits.LARGEST_ROW + 1):
+        for number, _, data in lines_of(self._utf8, limits.LARGEST_ROW + 1):
             if len(data) > limits.LARGEST_ROW:
                 raise RowError(number, limits.ROW_TOO_LARGE)
             try:
@@ -108,16 +133,18 @@ class IterableSource:
     path = None
 
     def __init__(self, rows: Rows) -> None:
-        if hasattr(type(rows), "columns"):
-            raise ConfigError('Pass a data frame as frame.to_dict("records").')
-        if isinstance(rows, bytes | Mapping) or not isinstance(rows, Iterable):
+        is_frame = hasattr(type(rows), "itertuples")
+        is_other_table = hasattr(type(rows), "columns") and not is_frame
+        if is_other_table or isinstance(rows, bytes | Mapping) or not isinstance(rows, Iterable):
             raise ConfigError(
-                "The input must be a path or an iterable of dicts, such as "
-                f'frame.to_dict("records"), not {type(rows).__name__}.'
+                "The input must be a path, a pandas DataFrame or an iterable of dicts, "
+                f"not {type(rows).__module__}.{type(rows).__name__}."
             )
         if isinstance(rows, Sized) and len(rows) > limits.MOST_ROWS:
             raise ConfigError(f"{self.name} {limits.TOO_MANY_ROWS}.")
-        self._rows = rows
+        #: The data frame as it was given, if it is one.
+        self.frame = cast(Any, rows).copy(deep=False) if is_frame else None
+        self._rows = _records_of(rows) if is_frame else rows
 
     def rows(
         self, needed: Sequence[str], known: Sequence[str], checkpoint: Callable[[], None]
@@ -141,8 +168,20 @@ class IterableSource:
         pass
 
 
+def _records_of(frame: Any) -> Iterator[Mapping[Any, Any]]:
+    """A level of the index that has a name counts as a column, as after ``set_index("id")``."""
+    if levels := [name for name in frame.index.names if name is not None and name not in frame]:
+        frame = frame.reset_index(levels)
+    if repeated := list(frame.columns[frame.columns.duplicated()]):
+        raise ConfigError(f"The input has two columns called {repeated[0]!r}. Rename one of them.")
+    names = list(frame.columns)
+    return (dict(zip(names, row, strict=True)) for row in frame.itertuples(index=False, name=None))
+
+
 Source = FileSource | IterableSource
 
 
-def open_source(given: str | os.PathLike[str] | Rows) -> Source:
-    return FileSource(given) if isinstance(given, str | os.PathLike) else IterableSource(given)
+def open_source(given: str | os.PathLike[str] | Rows, encoding: str | None) -> Source:
+    if isinstance(given, str | os.PathLike):
+        return FileSource(given, encoding)
+    return IterableSource(given)

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 from ..._base.reply import Json
 from . import limits
 from .limits import RowError
-from .lines import HAS_NUL, NOT_UTF8
+from .lines import HAS_NUL, NOT_UTF8, OR_GIVE_ENCODING
 from .template import loosely, missing
 
 _DELIMITERS = ",;\t|"
@@ -123,7 +123,7 @@ class Table:
                 if size > limits.LARGEST_ROW:
                     raise RowError(first_line, f"{limits.ROW_TOO_LARGE}. Is a quote left open?")
                 if not line.isascii() and _UNDECODED_BYTE.search(line):
-                    raise RowError(number, f'{NOT_UTF8}. Excel calls that "CSV UTF-8"')
+                    raise RowError(number, f'{NOT_UTF8} ("CSV UTF-8" in Excel), {OR_GIVE_ENCODING}')
                 if "\0" in line:
                     raise RowError(number, HAS_NUL)
                 yield line.removeprefix("\ufeff")

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ._base.errors import ConfigError
+from .errors import ConfigError
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG",

@@ -1,0 +1,164 @@
+"""Today's input joined to the journal: which entry, if any, belongs to each row.
+
+One rule decides it. A row takes an entry that has its request's fingerprint: the one that it had
+before if there is one, and otherwise any that no other row has. An entry goes to one row only, so
+equal rows are separate samples. Answers are handed out first, then pending rows, then failures.
+"""
+
+import json
+from array import array
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+
+from .._base.reply import Json
+from .inputs.checked import InputRow, Inputs
+from .inputs.lines import encode
+from .journal import Entry, Journal, Kind
+from .records import ANSWER_FIELDS, answer_line, validated
+from .settings import Settings
+from .stopping import stoppable
+
+_CUT = '"finish_reason": "length"'
+
+
+class Standing(IntEnum):
+    """Where a row stands."""
+
+    OPEN = 0
+    ANSWERED = 1
+    PENDING = 2
+    HELD = 3
+    FAILED = 4
+    BLANK = 5
+
+
+STANDINGS: dict[Kind, Standing] = {
+    "answer": Standing.ANSWERED,
+    "pending": Standing.PENDING,
+    "held": Standing.HELD,
+    "failure": Standing.FAILED,
+}
+
+
+class Join:
+    def __init__(
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        settings_number: int,
+        journal: Journal,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._inputs, self._settings, self._journal = inputs, settings, journal
+        self._settings_number, self._checkpoint = settings_number, checkpoint
+        size = len(inputs.rows)
+        #: By place: each row's standing, and the number of its entry or 0.
+        self.standings, self.entries = bytearray(size), array("q", bytes(8 * size))
+        #: By place: a hash of the line that shows the row's answer.
+        self.lines = array("q", bytes(8 * size))
+        #: By place: the number of the row's latest answer if that fits no row today, or 0.
+        self.outdated = array("q", bytes(8 * size))
+        #: The places of the rows whose answer the token limit cut.
+        self.cut_short: set[int] = set()
+        #: Whether today's settings have ever produced an answer, and so are no slip of the hand.
+        self.settings_work = False
+        for place in inputs.blank:
+            self.standings[place] = Standing.BLANK
+        for kind in STANDINGS:
+            self._hand_out(kind)
+
+    def places(self, standing: Standing) -> Iterator[int]:
+        place = -1
+        while (place := self.standings.find(standing, place + 1)) >= 0:
+            yield place
+
+    def oldest_first(self, *standings: Standing) -> list[int]:
+        places = [place for standing in standings for place in self.places(standing)]
+        return sorted(places, key=self.entries.__getitem__)
+
+    def _hand_out(self, kind: Kind) -> None:
+        places, rows = self._inputs.places, self._inputs.rows
+        spares: set[int] = set()  # hashes of fingerprints, which take less memory
+        taken = bytearray()  # by the entry's number
+        for entry in stoppable(self._journal.entries(kind), self._checkpoint):
+            if not taken:
+                taken = bytearray(entry.number + 1)
+            self.settings_work |= kind == "answer" and entry.settings == self._settings_number
+            place = places.get(entry.owner)
+            if place is not None and not self.standings[place]:
+                row = rows[place]
+                # A failure from an older output has no fingerprint.
+                fits = entry.fingerprint in (self._fingerprint(row, kind), None)
+                if fits and self._take(place, row, entry):
+                    taken[entry.number] = True
+                    continue
+                if kind == "answer" and not self.outdated[place]:
+                    self.outdated[place] = entry.number
+            spares.add(hash(entry.fingerprint))
+
+        wanted: dict[str | None, list[int]] = {}
+        for place in stoppable(self.places(Standing.OPEN) if spares else (), self._checkpoint):
+            if hash(fingerprint := self._fingerprint(rows[place], kind)) in spares:
+                wanted.setdefault(fingerprint, []).append(place)
+        for entry in stoppable(self._journal.entries(kind) if wanted else (), self._checkpoint):
+            waiting = wanted.get(entry.fingerprint)
+            if waiting and not taken[entry.number]:
+                if not self._take(waiting[-1], rows[waiting[-1]], entry):
+                    continue
+                waiting.pop()
+                # The row that had it was not edited: its id has passed to another row.
+                before = places.get(entry.owner)
+                if before is not None and self.outdated[before] == entry.number:
+                    self.outdated[before] = 0
+
+    def _fingerprint(self, row: InputRow, kind: Kind) -> str:
+        fingerprint = self._settings.fingerprint(row)
+        return self._settings.held_under(fingerprint) if kind == "held" else fingerprint
+
+    def _take(self, place: int, row: InputRow, entry: Entry) -> bool:
+        """Give a row an entry with its fingerprint, unless that is an answer of no use today."""
+        now = entry._replace(owner=str(row.id)) if entry.owner != str(row.id) else entry
+        if now.kind == "held":
+            now = self._answer_in(now, row) or now
+        if now.kind == "answer":
+            if (record := self._usable(now.record)) is None:
+                return False
+            if record is not now.record or now.settings is None:
+                now = now._replace(record=record, settings=now.settings or self._settings_number)
+            self.lines[place] = hash(answer_line(row, now.fingerprint or "", record))
+            self.settings_work = True
+        if _CUT in now.record and json.loads(now.record)["finish_reason"] == "length":
+            self.cut_short.add(place)
+        if now is not entry and now != entry:
+            changes = now._asdict()
+            self._journal.change(changes.pop("number"), **changes)
+        self.standings[place], self.entries[place] = STANDINGS[now.kind], now.number
+        return True
+
+    def _usable(self, record: str) -> str | None:
+        """The answer as it is to be shown, unless it is invalid now or could be longer."""
+        settings, shape = self._settings, self._settings.request.output
+        if _CUT in record and settings.could_go_further(json.loads(record)):
+            return None
+        if shape and (settings.has_validator or '"parsed": null' in record):
+            stored = json.loads(record)
+            if (answer := validated(stored, shape)) is None:
+                return None
+            if answer["parsed"] != stored["parsed"]:
+                return encode(answer)
+        return record
+
+    def _answer_in(self, held: Entry, row: InputRow) -> Entry | None:
+        """An answer that was paid for and rejected, if the validator has come to accept it."""
+        failure, shape = json.loads(held.record), self._settings.request.output
+        if not (shape and self._settings.has_validator and failure["error"] == "InvalidOutput"):
+            return None
+        known: Json = {"tool_calls": [], "max_tokens": self._settings.request.max_tokens}
+        known["answered_at"] = failure.get("failed_at")
+        answer = validated(
+            {name: known.get(name, failure.get(name)) for name in ANSWER_FIELDS}, shape
+        )
+        if answer is None or self._settings.could_go_further(answer):
+            return None
+        fingerprint = self._settings.fingerprint(row)
+        return held._replace(kind="answer", fingerprint=fingerprint, record=encode(answer))

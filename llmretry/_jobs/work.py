@@ -1,0 +1,226 @@
+"""The rows that a run has to send, and where their results go.
+
+This is all that a way of sending needs. It takes rows from `to_send`, books each on the `bill`, and
+either gives its result to `record`, or marks it with `submit` and later gives it to `settle`.
+"""
+
+import json
+from array import array
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+
+from .._base.errors import Cancelled, ConfigError, LLMError
+from .._base.reply import Json, Reply
+from .bill import Bill
+from .convert import Converter
+from .files import Paths
+from .inputs.checked import Inputs
+from .inputs.lines import encode
+from .join import STANDINGS, Join, Standing
+from .journal import Entry, Journal, Kind
+from .records import answer_line, answer_record, failure_record, parsed_as_json, would_recur
+from .settings import Settings
+from .stopping import Stopped
+from .views import Views
+
+Result = Reply | LLMError
+
+
+class Work:
+    def __init__(
+        self,
+        paths: Paths,
+        inputs: Inputs,
+        settings: Settings,
+        description: Json,
+        journal: Journal,
+        bill: Bill,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        """Joins the input to the journal, after taking in whatever only the output has."""
+        self.rows, self.settings, self.journal = inputs.rows, settings, journal
+        self.bill, self.report = bill, bill.report
+        self._inputs, self._checkpoint = inputs, checkpoint
+        self._settings_number = journal.number_of(description)
+        self._views = Views(paths, inputs, journal, checkpoint)
+        converter = Converter(journal, settings, checkpoint)
+        converter.take_in_side_files(paths)
+        self.join = self._joined()
+        self._read_output(converter)
+        if converter.update_fingerprints(inputs, self.unanswered()):
+            self.join, self._views.is_current = self._joined(), False
+        #: The places of the rows to send, in order. `plan` fills it.
+        self.to_send = array("i")
+        #: Whether a stop came before the output could be brought up to date.
+        self.is_output_behind = False
+
+    def plan(self, *, limit: int | None, retry_failed: bool, redo: Collection[str]) -> None:
+        """Rows that failed go last, oldest first, so that they cannot stop every run."""
+        join, report = self.join, self.report
+        for key in redo:
+            self._retire(key)
+        failed = join.oldest_first(Standing.FAILED)
+        failed.sort(key=lambda place: not self.journal.record(join.entries[place])["transient"])
+        held = join.oldest_first(Standing.HELD)
+        untried = join.places(Standing.OPEN)
+        self.to_send.extend(islice(chain(untried, failed, held if retry_failed else ()), limit))
+        if retry_failed:
+            join.cut_short.difference_update(held)
+        else:
+            report.failures.update(
+                str(self.journal.record(join.entries[p])["reason"]) for p in held
+            )
+            report.held = report.permanent_failures = len(held)
+        report.total, report.to_send = len(self.rows), len(self.to_send)
+        report.skipped = join.standings.count(Standing.ANSWERED)
+        report.pending = join.standings.count(Standing.PENDING)
+        report.cut_short = len(join.cut_short.difference(failed))
+        report.blank = [self.rows[place].number for place in self._inputs.blank]
+
+    def unanswered(self) -> Iterator[int]:
+        """The rows that this run or a later one will send."""
+        return chain(self.join.places(Standing.OPEN), self.join.places(Standing.FAILED))
+
+    def record(self, place: int, result: Result, *, may_hold: bool = True) -> None:
+        """Keep the result of a live call, and show it."""
+        self.bill.count(place, result)
+        if isinstance(result, Cancelled):
+            return
+        row = self.rows[place]
+        kind, fingerprint, record = self._entry_for(result, self._terms_of(place), None, may_hold)
+        number = self.journal.add(kind, fingerprint, str(row.id), self._settings_number, record)
+        self._give(place, kind, number)
+        self.journal.commit()
+        self._count(result, kind)
+        if kind != "answer":
+            self._views.add_failure(self.join, place)
+        elif self._views.is_current and not self._views.was_changed():
+            self._views.add_answer(answer_line(row, fingerprint, record))
+        elif not self.is_output_behind:
+            self.show_answers()
+
+    def submit(self, place: int, batch: str) -> int:
+        """Mark a row as pending in a batch, and return its entry's number. The caller commits.
+
+        No run sends the row until `settle` is called with that number.
+        """
+        terms, owner = self._terms_of(place), str(self.rows[place].id)
+        number = self.journal.add(
+            "pending",
+            terms["fingerprint"],
+            owner,
+            self._settings_number,
+            encode(terms),
+            batch=batch,
+        )
+        self._give(place, "pending", number)
+        self.report.pending += 1
+        return number
+
+    def place_of(self, pending: Entry) -> int | None:
+        """The row that waits for this entry. None does if it or a setting has changed."""
+        place = self._inputs.places.get(pending.owner)
+        return place if place is not None and self.join.entries[place] == pending.number else None
+
+    def settle(self, pending: Entry, result: Result | None, batch_id: str | None = None) -> None:
+        """Keep a pending row's result, or with None, free the row to be sent again.
+
+        The caller commits, and then calls `show_answers`. A reply needs no ``parsed`` if no row
+        waits for it, as it is validated when one takes it.
+        """
+        place = self.place_of(pending)
+        self.bill.count(place, result or Cancelled())
+        kind: Kind = "retired"
+        if result is None:
+            self.journal.change(pending.number, kind=kind)
+        else:
+            terms = json.loads(pending.record)
+            kind, fingerprint, record = self._entry_for(result, terms, batch_id, may_hold=True)
+            self.journal.change(pending.number, kind=kind, fingerprint=fingerprint, record=record)
+        if place is not None:
+            self._give(place, kind, pending.number)
+            self.report.pending -= 1
+            self._views.is_current &= kind != "answer"
+            if result is not None:
+                self._count(result, kind)
+
+    def show_answers(self) -> None:
+        """Bring the output up to date, unless these settings have never produced an answer."""
+        views = self._views
+        try:
+            if views.was_changed():  # what it has gained is kept for the next run to join
+                views.read(self.join, Converter(self.journal, self.settings, self._checkpoint))
+            if self.join.settings_work and not views.is_current:
+                self.journal.commit(sync=True)  # it may be all that is left of a dropped line
+                views.write_output(self.join)
+        except Stopped:
+            self.is_output_behind = True
+
+    def show_failures(self) -> None:
+        with suppress(Stopped):  # then the next run does it
+            self._views.write_failures(self.join)
+
+    def _joined(self) -> Join:
+        number = self._settings_number
+        return Join(self._inputs, self.settings, number, self.journal, self._checkpoint)
+
+    def _read_output(self, converter: Converter) -> None:
+        before = converter.count
+        self._views.read(self.join, converter)
+        if converter.count > before:
+            self.join, self._views.is_current = self._joined(), False
+
+    def _retire(self, key: str) -> None:
+        join, place = self.join, self._inputs.places.get(key)
+        if place is None:
+            raise ConfigError(f"redo names the id {key!r}, which the input does not have.")
+        if join.standings[place] in (Standing.ANSWERED, Standing.HELD):
+            self.journal.change(join.entries[place], kind="retired")
+            join.standings[place], join.entries[place], join.lines[place] = Standing.OPEN, 0, 0
+            join.cut_short.discard(place)
+            self._views.is_current = False
+        join.outdated[place] = 0
+
+    def _terms_of(self, place: int) -> Json:
+        """What is needed to record a row's result, even in a run with other settings."""
+        settings = self.settings
+        fingerprint = settings.fingerprint(self.rows[place])
+        return {
+            "fingerprint": fingerprint,
+            "held_under": settings.held_under(fingerprint),
+            "model": settings.terms["model"],
+            "max_tokens": settings.request.max_tokens,
+        }
+
+    def _entry_for(
+        self, result: Result, terms: Json, batch_id: str | None, may_hold: bool
+    ) -> tuple[Kind, str, str]:
+        if isinstance(result, Reply):
+            parsed = parsed_as_json(result, self.settings.request.output)
+            record = answer_record(result, parsed, terms["max_tokens"], batch_id)
+            return "answer", terms["fingerprint"], encode(record)
+        # What a fallback could not do says nothing about the primary.
+        if may_hold and would_recur(result) and result.model == terms["model"]:
+            return "held", terms["held_under"], encode(failure_record(result))
+        return "failure", terms["fingerprint"], encode(failure_record(result))
+
+    def _give(self, place: int, kind: Kind, number: int) -> None:
+        """Give a row a new entry, in place of the failure that it may have had."""
+        join = self.join
+        if join.standings[place] == Standing.FAILED:
+            self.journal.remove(join.entries[place])
+        elif join.standings[place] == Standing.HELD:
+            self.journal.change(join.entries[place], kind="retired")
+        join.standings[place], join.entries[place] = STANDINGS.get(kind, Standing.OPEN), number
+        join.settings_work |= kind == "answer"
+
+    def _count(self, result: Result, kind: Kind) -> None:
+        report = self.report
+        reply = result if isinstance(result, Reply) else result.partial
+        report.cut_short += reply is not None and reply.finish_reason == "length"
+        if isinstance(result, Reply):
+            report.answered += 1
+        else:
+            report.failures[result.reason] += 1
+            report.permanent_failures += kind == "held" or not result.transient
