@@ -4,6 +4,8 @@ Users keep fingerprints in their files, so the recipes here are part of the outp
 """
 
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from .._base.policy import is_finite
@@ -63,10 +65,13 @@ class Settings:
 
     def fingerprint(self, row: InputRow, terms: str | None = None) -> str:
         """`terms` is the digest of other terms than today's."""
-        prompt = row.prompt
+        prompt, system, terms = row.prompt, self.system_of(row) or None, terms or self._digest
+        if isinstance(prompt, str) and isinstance(system, str | None) and not row.attachment:
+            # The same text as `digest` would hash, in a third of the time.
+            start = f'["{terms}", {quoted(system) if system else "null"}, [{{"content": '
+            return sha256(f'{start}{quoted(prompt)}, "role": "user"}}]]'.encode()).hexdigest()[:20]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        content = row.attachment[1:] if row.attachment else ()
-        return digest([terms or self._digest, self.system_of(row) or None, messages, *content])
+        return digest([terms, system, messages, *(row.attachment[1:] if row.attachment else ())])
 
     def held_under(self, fingerprint: str) -> str:
         """The fingerprint of a held failure, which also covers what might have prevented it."""

@@ -109,7 +109,8 @@ def _cancel_on_signals() -> CancelToken:
 def _is_news(report: BatchReport) -> bool:
     """Whether a run is worth a mail from cron."""
     is_unfinished = report.failed or report.pending or report.stopped_by
-    has_doubtful_answers = report.answered and (report.cut_short or report.blank)
+    is_all_old = report.skipped and not report.answered
+    has_doubtful_answers = not is_all_old and (report.cut_short or report.blank)
     return bool(is_unfinished or report.superseded or has_doubtful_answers)
 
 

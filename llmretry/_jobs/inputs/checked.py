@@ -18,7 +18,7 @@ from . import limits
 from .attachments import Attachment, find_attachment
 from .limits import RowError
 from .sources import Source
-from .template import Template, column_in, missing, parts_in, whole
+from .template import Template, column_in, missing, parts_in
 
 #: Begins the id of a row that has none.
 AUTOMATIC = "auto-"
@@ -29,6 +29,7 @@ _BOOKKEEPING = {
     *("format_version", "finish_reason", "usage", "model", "served_model", "answered_at"),
     *("max_tokens", "provider_batch", "fingerprint"),
 }
+_CONTAINERS = frozenset({dict, list})
 _DEEPEST = 100
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
@@ -125,7 +126,7 @@ class Inputs:
         return ConfigError(f"{self._source.name}, {self._source.unit} {number}{words}{end}")
 
     def _row_of(self, fields: Json, number: int) -> InputRow:
-        is_flat = not any(type(value) in (dict, list) for value in fields.values())
+        is_flat = _CONTAINERS.isdisjoint(map(type, fields.values()))
         if not (is_flat or _is_shallow(fields)):
             raise ValueError(f"is nested more than {_DEEPEST} deep")
         id_name = _required(self._id_column, fields) if self._id_column else _id_name(fields)
@@ -144,7 +145,9 @@ class Inputs:
                 prompt = self.template.words()
             if prompt is not None:
                 attachment = find_attachment(cell, self._folder)
-        row_id = whole(fields.get(id_name))
+        row_id = fields.get(id_name)
+        if isinstance(row_id, float) and row_id.is_integer():  # as a data frame writes it
+            row_id = int(row_id)
         if row_id is None or row_id == "":
             data = {name: value for name, value in fields.items() if name not in not_carried}
             row_id = self._id_for(data if self.template else [prompt, system, data])

@@ -79,6 +79,8 @@ def decode(data: bytes) -> Json:
 def encode(value: object) -> str:
     """JSON on one line that any reader accepts, pandas included."""
     # Escaped to ASCII, so that no reader splits a line at U+2028 and no terminal obeys one.
+    if type(value) is int and abs(value) < 2**63:  # the encoder is slow to set up, and ids are many
+        return str(value)
     try:
         data = (text := _strict_json(value)).encode()
         if b"0" * 19 not in data.translate(_DIGITS_AS_ZERO) and not _SURROGATE.search(data):

@@ -160,5 +160,6 @@ def _as_text(value: object) -> str:
 
 def whole(value: object) -> object:
     """One blank cell makes pandas turn a column's 1 into 1.0, and this turns it back."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
-    return int(value) if isinstance(value, float) and is_whole else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+        return int(value)
+    return value
