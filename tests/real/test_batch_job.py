@@ -1,5 +1,6 @@
-"""The manual's labelling job: a CSV, a sample, the full run, a kill, a rerun and a join."""
+"""The manual's labelling job: a CSV, a sample, the full run, a kill, a rerun and a table."""
 
+import csv
 import json
 import os
 import re
@@ -8,10 +9,8 @@ import shutil
 import signal
 from pathlib import Path
 
-import pytest
-
 from tests.commands import run, start
-from tests.hosts.processes import EXAMPLES, run_example
+from tests.hosts.processes import EXAMPLES
 from tests.support import eventually
 
 from .servers import KEY
@@ -28,7 +27,6 @@ def answers():
 
 
 def test_the_labelling_job(llama, tmp_path, monkeypatch):
-    pytest.importorskip("pandas")
     for name in "tickets.csv", "label.json":
         shutil.copy(EXAMPLES / name, tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parents[1]), prepend=os.pathsep)
@@ -57,6 +55,7 @@ def test_the_labelling_job(llama, tmp_path, monkeypatch):
 
     llama.kill()  # a finished job needs no server
     assert run(*job) == (0, "", "")
-    joined = run_example("label_join.py")
-    print(joined)
-    assert joined.startswith("20 of 20 tickets have a label")
+    with Path("labels.csv").open(encoding="utf-8-sig", newline="") as file:
+        table = {row["id"]: (row["label"], row["status"]) for row in csv.DictReader(file)}
+    assert table == {row["id"]: (row["parsed"]["label"], "answered") for row in rows}
+    assert list(table) == sorted(table)
