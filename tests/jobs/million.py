@@ -40,7 +40,7 @@ def fill_output(job):
     answer = json.loads(job.output.read_text().splitlines()[0])
     with job.source.open() as source, job.output.open("w") as output:
         for row in csv.DictReader(source):
-            line = inputs.Job(row["id"], f"Label this: {row['body']}", None, {}, 0)
+            line = inputs.InputRow(row["id"], f"Label this: {row['body']}", None, None, {}, (), 0)
             print(
                 json.dumps(answer | row | {"fingerprint": settings.fingerprint(line)}), file=output
             )
@@ -68,9 +68,12 @@ def main(size):
         measure(job, "five rows", "--limit", "5")
         measure(job, "SIGTERM while checking", stop_after=size / 300_000)
         fill_output(job)
+        job.journal.unlink()
+        measure(job, "an output without its journal")
         measure(job, "rerun")
         measure(job, "another system prompt", "--system", "new", "--limit", "1")
         measure(job, "the first one again")
+        measure(job, "a rebuy that is refused", "--system", "other")
         measure_refusals(job)
 
 
