@@ -5,6 +5,9 @@ import math
 import random
 from collections import deque
 
+from llmretry._base import clock
+from llmretry._memory.pacer import Turn
+
 
 class Bucket:
     """A prompt takes one token or, if `weighted`, between a tenth of one and nearly two."""
@@ -92,6 +95,20 @@ def lifting(limit, after):
 
 def both(first, second):
     return lambda *request: first(*request) or second(*request)
+
+
+def pause(client, seconds):
+    """Put a client's model in a pause, such as follows many 429s."""
+    pacer = client._models[0].memory.pacer
+    pacer._sent = pacer._refused = 1
+    pacer._pace.next_slot = clock.now() + seconds
+
+
+def pacers_that_hear(monkeypatch):
+    """A list that gets, for each 429, the pacer that is told of it."""
+    pacers = []
+    monkeypatch.setattr(Turn, "refused", lambda turn, *_, **__: pacers.append(turn._pacer))
+    return pacers
 
 
 def unlimited(now, latency, prompt):

@@ -15,6 +15,7 @@ from llmretry._call.runner import Runner
 from llmretry._protocols.requests.request import Request
 from llmretry.testing import Hang, Pause, ScriptedProvider, Stall, Status
 
+from ..limits import pause
 from ..phases import PHASES, stalled_in
 from ..support import PATIENCE, assert_prompt, eventually, failure_of
 
@@ -68,9 +69,9 @@ def test_a_wait_is_interrupted_promptly(serve, way, status):
         provider = serve(Status(status, retry_after=60))
         client = provider.client(on_event=lambda e: e.type != "attempt_started" and waiting.set())
         if status == 429:
-            failure_of(client.with_options(max_retries=0, on_event=None).complete, "Hi")
+            pause(client, 60)
         late = lateness_of(way, client, "Hi", lambda: waiting.wait(PATIENCE))
-        assert len(provider.requests) == 1
+        assert len(provider.requests) == (status == 503)
         return late
 
     assert_prompt(lateness)
@@ -248,7 +249,9 @@ def test_a_handler_may_act_at_any_line_of_a_retry_and_a_race(way, stride, caplog
             assert "OneTwo".startswith("".join(texts))
             assert len(told[-1].attempts) >= sum(r.prompt == "Hi" for r in provider.requests)
             for memory in (model.memory for model in client._models):
-                assert not (memory.pacer._in_flight or memory.pacer._queue or memory.health.waiting)
+                assert not (
+                    memory.pacer._in_flight or memory.pacer._pace.queue or memory.health.waiting
+                )
         if not acted:
             break
     assert line > 300

@@ -5,6 +5,7 @@ import llmretry
 from llmretry._call import fallbacks
 from llmretry.testing import Cut, Finish, Stall, Status
 
+from ..limits import pause
 from ..support import SHORT, failure_of
 
 QUOTA = Status(429, {"error": {"code": "insufficient_quota"}})
@@ -147,6 +148,8 @@ def test_a_stream_does_not_fall_back_after_its_first_payload(pair):
 def test_a_model_that_asked_for_a_pause_is_passed_over(pair):
     client = pair([Status(429, retry_after=100)], [Status(500), "Hi"])
     assert models(client.complete("Hi")) == "abb"
+    assert models(client.complete("Hi")) == "ab"  # one 429 may be a stray
+    pause(client, 10)
     assert models(client.complete("Hi")) == "b"
 
 

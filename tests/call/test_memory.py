@@ -17,6 +17,7 @@ from llmretry._memory.health import Health
 from llmretry._memory.latency import Latency
 from llmretry.testing import Hang, Pause, ScriptedProvider, Stall, Status
 
+from ..limits import pause
 from ..support import PATIENCE, SHORT, failure_of
 
 
@@ -307,13 +308,15 @@ def tenant_script(request):
 def test_one_tenants_limit_holds_no_other_and_connections_are_shared(serve, tenant):
     provider = serve(tenant_script)
     client = provider.client(api_key="house", total_timeout=50)
-    for _ in range(2):
+    for _ in range(3):
         error = failure_of(client.with_options(**tenant("noisy")).complete, "Hi")
         assert type(error) is llmretry.RateLimited
-    assert client.with_options(**tenant("quiet")).complete("Hi").text == "Hi"
-    assert client.complete("Hi").text == "Hi"
+    assert client.with_options(**tenant("noisy"))._models[0].memory.pacer.opens_at > 0
+    for other in client.with_options(**tenant("quiet")), client:
+        assert other._models[0].memory.pacer.opens_at < 0
+        assert other.complete("Hi").text == "Hi"
     sent = [(r.headers["authorization"].split()[1], r.connection) for r in provider.requests]
-    assert sent == [("noisy", 0), ("quiet", 0), ("house", 0)]
+    assert sent == [("noisy", 0)] * 3 + [("quiet", 0), ("house", 0)]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -327,8 +330,7 @@ def test_key_functions_that_cannot_be_hashed_are_kept_apart(serve, frozen):
 
     client = serve(tenant_script).client(total_timeout=50)
     for _ in range(5):  # a new object may be given the address of one that has gone
-        with suppress(llmretry.RateLimited):
-            client.with_options(api_key=Key(["noisy"])).complete("Hi")
+        pause(client.with_options(api_key=Key(["noisy"])), 100)
         gc.collect()
         assert client.with_options(api_key=Key(["quiet"])).complete("Hi").text == "Hi"
 
@@ -336,9 +338,9 @@ def test_key_functions_that_cannot_be_hashed_are_kept_apart(serve, frozen):
 def test_a_header_that_names_no_account_shares_what_was_learned(serve):
     provider = serve(Status(429, retry_after=100))
     client = provider.client(total_timeout=50)
-    for number in "12":
+    for number in "123":
         failure_of(client.with_options(headers={"X-Request-Id": number}).complete, "Hi")
-    assert len(provider.requests) == 1
+    assert client._models[0].memory.pacer.opens_at > 0
 
 
 def test_a_tenants_key_goes_to_its_own_provider_only(serve):

@@ -1,5 +1,6 @@
 """Calls that share a client share what it learns of a rate limit."""
 
+import math
 import sys
 import threading
 import time
@@ -11,6 +12,8 @@ from itertools import count
 import pytest
 
 import llmretry
+from llmretry._base import clock
+from llmretry._base.policy import Policy
 from llmretry._memory.pacer import Pacer, Turn
 from llmretry.testing import Pause, Status
 
@@ -21,6 +24,8 @@ from ..support import PATIENCE, failure_of
 from .simulation import POLICY, Simulation
 
 with_and_without_hints = pytest.mark.parametrize("hints", [True, False], ids=["hints", "no hints"])
+#: A map at its default priority, and threads that call at theirs.
+in_a_map_and_in_threads = pytest.mark.parametrize("way", ["map", "threads"])
 
 
 def queued(pacer, now, before=None, wake=lambda: None):
@@ -42,34 +47,57 @@ def refuse(turn, now, hint):
 
 
 def capped_at_two():
-    """A pacer that has met a cap, and the two requests that fill it."""
+    """A pacer that has met a cap and tested it once, and the two requests that fill it."""
     pacer = Pacer()
     first, second, third = (sent(pacer, 0) for _ in range(3))
     refuse(third, 0.01, 1)
+    refuse(sent(pacer, 0.03), 0.04, 1)
     first.answered(0.1)
     return pacer, [second, sent(pacer, 0.1)]
 
 
+def paused(now=0, hint=20, trip=0):
+    pacer = Pacer()
+    for _ in range(3):
+        refuse(sent(pacer, now), now + trip, hint)
+    return pacer
+
+
+def pause_with_tests_refused(pacer, until, hint):
+    """How long each pause is, while every test is refused."""
+    pauses = []
+    while (now := pacer.opens_at) < until:
+        refuse(sent(pacer, now), now, hint)
+        pauses.append(pacer.opens_at - now)
+    return pauses
+
+
+def open_a_pause(client):
+    for _ in range(3):
+        assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
+
+
+@in_a_map_and_in_threads
 @with_and_without_hints
 @pytest.mark.parametrize(
     ("limit", "prompts", "latency", "seconds", "refusals"),
     [
         pytest.param(lambda: Bucket(40), 500, 0.05, 15, 40, id="40 a second"),
-        pytest.param(lambda: Bucket(2), 40, 0.05, 26, 30, id="2 a second"),
-        pytest.param(lambda: Bucket(0.05, 3), 20, 1, 400, 30, id="3 a minute"),
+        pytest.param(lambda: Bucket(2), 40, 0.05, 26, 42, id="2 a second"),
+        pytest.param(lambda: Bucket(0.05, 3), 20, 1, 400, 50, id="3 a minute"),
         pytest.param(lambda: Concurrency(4), 200, 0.2, 12, 30, id="4 at once"),
         pytest.param(lambda: Window(50, 3), 250, 0.05, 17, 40, id="short window"),
-        pytest.param(lambda: Window(60, 60), 300, 1, 260, 80, id="long window"),
+        pytest.param(lambda: Window(60, 60), 300, 1, 265, 80, id="long window"),
         pytest.param(lambda: limits.lifting(Bucket(10), 3), 1000, 0.05, 15, 25, id="lifts"),
-        pytest.param(lambda: limits.lifting(Concurrency(2), 3), 1000, 0.05, 10, 25, id="cap lifts"),
+        pytest.param(lambda: limits.lifting(Concurrency(2), 3), 1000, 0.05, 10, 32, id="cap lifts"),
         pytest.param(lambda: Bucket(10, 30, weighted=True), 500, 0.5, 52, 60, id="tokens"),
         pytest.param(lambda: SlidingWindow(100, 10), 600, 0.5, 85, 60, id="sliding window"),
     ],
 )
 def test_limits_are_met_without_failures_or_storms(
-    limit, prompts, latency, seconds, refusals, hints
+    limit, prompts, latency, seconds, refusals, hints, way
 ):
-    run = Simulation(limit(), latency, hints=hints).map(prompts)
+    run = getattr(Simulation(limit(), latency, hints=hints, low=way == "map"), way)(prompts)
     assert run.failures == 0
     assert run.seconds < seconds
     assert run.refusals <= refusals
@@ -81,7 +109,9 @@ def test_limits_are_met_without_failures_or_storms(
     ("most", "threads", "latency"), [(1, 8, 0.05), (4, 16, 0.05), (15, 16, 0.5), (20, 64, 30)]
 )
 def test_a_cap_is_kept_full(most, threads, latency, spread, hints):
-    run = Simulation(Concurrency(most), latency, hints=hints, spread=spread).map(75 * most, threads)
+    run = Simulation(Concurrency(most), latency, hints=hints, spread=spread).threads(
+        75 * most, threads
+    )
     assert run.failures == 0
     assert run.seconds < 1.5 * 75 * latency
     assert run.refusals < threads + 30
@@ -92,31 +122,48 @@ def test_a_cap_is_kept_full(most, threads, latency, spread, hints):
 @pytest.mark.parametrize(("most", "threads", "latency"), [(2, 6, 20), (4, 16, 40), (3, 16, 90)])
 def test_no_call_spends_its_retries_on_tests_of_a_cap(most, threads, latency, seed, hints):
     run = Simulation(Concurrency(most), latency, hints=hints, spread=0.5, trip=0.04, seed=seed)
-    assert run.map(30 * most, threads).failures == 0
+    assert run.threads(30 * most, threads).failures == 0
 
 
 @with_and_without_hints
 def test_calls_fail_in_bounded_time_when_a_limit_closes_for_good(hints):
-    run = Simulation(limits.closing(1, wait=20), 0.5, hints=hints).map(48)
+    run = Simulation(limits.closing(1, wait=20), 0.5, hints=hints).threads(48)
     assert run.failures == 16
     assert run.now < 400
 
 
-@pytest.mark.parametrize("second", [5, 5.2, 25.05, 25.5], ids=lambda time: f"second at {time}")
-@pytest.mark.parametrize(("rate", "latency"), [(10, 0.03), (20, 1)])
-def test_callers_are_at_full_speed_within_two_hints_of_two_strays(rate, latency, second):
+@pytest.mark.parametrize("second", [5, 5.2, 25.05, 99], ids=lambda time: f"second at {time}")
+@pytest.mark.parametrize(("rate", "latency"), [(0.5, 0.03), (10, 0.03), (20, 1)])
+def test_strays_on_a_site_affect_only_the_calls_that_they_refuse(rate, latency, second):
     run = Simulation(Strays(5, second, wait=20), latency).arrivals(rate, 70, total_timeout=10)
-    later = [ended - began for began, ended in run.answers if began > second + 21 + latency]
-    assert len(later) > 20 * rate
-    assert max(later) < latency + 0.01
+    assert run.failures == run.refusals == 1 + (second < 70)
+    assert max(ended - began for began, ended in run.answers) < latency + 0.02
+
+
+@with_and_without_hints
+@pytest.mark.parametrize("first", [0, 3, 40])
+@pytest.mark.parametrize(("slots", "latency"), [(2, 0.05), (4, 0.05), (8, 0.5), (64, 5)])
+def test_five_neighbours_that_are_always_refused_barely_delay_the_rest(
+    slots, latency, first, hints
+):
+    limit = limits.always_refusing(*range(first, first + 5), wait=20)
+    run = Simulation(limit, latency, hints=hints, low=True).map(405, slots)
+    usual = Simulation(limits.unlimited, latency).map(400, slots).seconds
+    assert (len(run.answers), run.failures) == (400, 5)
+    assert run.seconds < 1.05 * usual + 3
 
 
 @pytest.mark.parametrize("second", [5, 5.2, 25.05], ids=lambda time: f"second at {time}")
 @pytest.mark.parametrize("threads", [4, 16])
 def test_two_strays_cost_a_map_only_the_waits_of_their_own_calls(threads, second):
-    run = Simulation(Strays(5, second, wait=20), 0.5).map(120 * threads, threads)
+    run = Simulation(Strays(5, second, wait=20), 0.5).threads(120 * threads, threads)
     assert (run.refusals, run.failures) == (2, 0)
     assert run.seconds < 60 + 2 * 20 / threads + 2
+
+
+def test_retries_that_new_calls_have_passed_do_not_wait_for_each_other():
+    run = Simulation(limits.always_refusing(*range(40, 45), wait=20), low=True).map(405, 1)
+    assert run.seconds < 400 * 0.05 + 4
 
 
 @pytest.mark.parametrize("hint", [None, 1, 5, 20])
@@ -124,7 +171,7 @@ def test_two_strays_cost_a_map_only_the_waits_of_their_own_calls(threads, second
 @pytest.mark.parametrize(("threads", "latency"), [(3, 0.1), (8, 2), (64, 0.5)])
 def test_a_prompt_that_is_always_refused_does_not_slow_the_others(threads, latency, prompt, hint):
     run = Simulation(limits.always_refusing(prompt, wait=hint or 1), latency, hints=bool(hint))
-    run.map(round(8 / latency) * threads, threads)
+    run.threads(round(8 / latency) * threads, threads)
     assert (run.refusals, run.failures) == (6, 1)
     assert run.seconds < 16
 
@@ -135,7 +182,7 @@ def test_a_prompt_that_is_always_refused_does_not_slow_the_others(threads, laten
 def test_refusals_at_random_cost_little_more_than_their_own_waits(threads, share, hints):
     prompts, latency = 300 + 20 * threads, 0.5
     run = Simulation(limits.at_random(share, wait=1), latency, hints=hints, spread=0.3)
-    run.map(prompts, threads)
+    run.threads(prompts, threads)
     assert run.failures == 0
     assert run.seconds < 1.6 * (prompts * latency + run.refusals) / threads
 
@@ -144,14 +191,21 @@ def test_refusals_at_random_cost_little_more_than_their_own_waits(threads, share
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("share", [0.1, 0.2])
 def test_frequent_refusals_at_random_are_not_learned_as_a_rate(share, seed, hints):
-    run = Simulation(limits.at_random(share, 1, seed), 0.5, hints=hints, spread=0.3).map(800)
+    run = Simulation(limits.at_random(share, 1, seed), 0.5, hints=hints, spread=0.3).threads(800)
     assert run.seconds < 2 * (800 * 0.5 + run.refusals) / 16
+
+
+@with_and_without_hints
+@pytest.mark.parametrize("seed", range(4))
+def test_refusals_at_random_do_not_ratchet_the_rate_down(seed, hints):
+    run = Simulation(limits.at_random(0.35, 1, seed), 0.5, hints=hints, low=True, spread=0.3)
+    assert run.map(300).seconds < 120
 
 
 @with_and_without_hints
 def test_a_limit_is_still_found_among_refusals_at_random(hints):
     limit = limits.both(limits.at_random(0.1, wait=1), Bucket(5))
-    run = Simulation(limit, 0.5, hints=hints, spread=0.3).map(400, 32)
+    run = Simulation(limit, 0.5, hints=hints, spread=0.3).threads(400, 32)
     assert run.failures == 0
     assert run.seconds < 1.5 * 80
 
@@ -162,44 +216,98 @@ def test_nobody_waits_before_the_first_refusal():
     assert pacer.opens_at < 5
 
 
-def test_a_lone_hint_holds_every_call():
+def test_two_refusals_hold_no_other_call():
     pacer = Pacer()
-    refuse(sent(pacer, 5), 5, 20)
-    assert pacer.opens_at == 25
-    assert [Turn(pacer, 6, lambda: None, None).wait(6) for _ in range(3)] == [19] * 3
+    for _ in range(2):
+        refuse(sent(pacer, 5), 5, 20)
+    assert len([sent(pacer, 5) for _ in range(100)]) == 100
 
 
-def test_an_answer_ends_the_hold_and_wakes_the_first_in_line():
-    pacer, woken = Pacer(), threading.Event()
-    refused, other = sent(pacer, 5), sent(pacer, 5)
-    refuse(refused, 5.01, 20)
-    waiting = queued(pacer, 5.5, wake=woken.set)
-    assert pacer.opens_at < 5.5
-    other.answered(6)
+def test_refused_retries_hold_other_retries_and_no_new_call():
+    pacer, turn = Pacer(), None
+    for _ in range(3):
+        turn = refuse(sent(pacer, 5, before=turn), 5, 20)
+    retry = queued(pacer, 5, before=turn)
+    assert len([sent(pacer, 5) for _ in range(100)]) == 100
+    assert retry.wait(6) == 0
+
+
+def test_a_call_that_has_sent_nothing_is_still_on_its_first_attempt():
+    pacer = Pacer()
+    for _ in range(3):
+        refuse(sent(pacer, 5, before=Turn(pacer, 5, lambda: None, None)), 5, 20)
+    assert pacer.opens_at > 5
+
+
+def test_during_a_pause_one_call_at_a_time_goes_as_a_test():
+    pacer = paused(trip=0.5)
+    first, second = queued(pacer, 0.5), queued(pacer, 0.5)
+    assert second.wait(1) > 0
+    assert first.wait(1) == 0
+    assert second.wait(1.5) > 0  # the first may yet be refused
+    assert second.wait(2) == 0
+
+
+@pytest.mark.parametrize("hint", [None, 100])
+def test_tests_get_rarer_but_never_stop(hint):
+    pauses = pause_with_tests_refused(paused(hint=hint), 100, hint)
+    assert pauses[0] < 0.5
+    assert len(pauses) < 20
+    assert max(pauses) == pytest.approx(10)
+
+
+@pytest.mark.parametrize(("initial", "retrying"), [(0.001, True), (1, False)])
+def test_without_a_hint_calls_that_hardly_back_off_hardly_pause(initial, retrying):
+    pacer = Pacer()
+    for _ in range(3):
+        sent(pacer, 0).refused(0, None, Policy(backoff_initial=initial), retrying=retrying)
+    assert pacer.opens_at < 0.05
+
+
+def test_a_hint_spares_tests_of_a_limit_that_has_held():
+    told, untold = (Simulation(Window(50, 3), hints=each).threads(1000) for each in (True, False))
+    assert told.refusals < 0.7 * untold.refusals
+
+
+def test_a_rate_is_measured_from_the_first_request_whatever_the_clock_reads():
+    early, late = Simulation(Bucket(40)), Simulation(Bucket(40))
+    late.now = 1000
+    assert late.threads(80).seconds - 1000 == pytest.approx(early.threads(80).seconds, abs=0.05)
+
+
+def test_no_pause_is_longer_than_its_hint():
+    assert max(pause_with_tests_refused(paused(hint=1), 30, 1)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("limited", [lambda: (paused(), []), capped_at_two], ids=["pause", "cap"])
+def test_a_turn_is_let_go_in_time_whatever_was_inferred(limited):
+    pacer, _in_flight = limited()
+    turn = Turn(pacer, 0.125, lambda: None, None, go_by=0.25)
+    assert turn.wait(0.125) == 0.125
+    assert turn.wait(0.25) == 0
+
+
+def test_an_answer_wakes_the_first_in_line():
+    (pacer, in_flight), woken = capped_at_two(), threading.Event()
+    waiting = queued(pacer, 0.2, wake=woken.set)
+    in_flight[0].answered(0.21)
     assert woken.is_set()
-    assert waiting.wait(6) == 0
+    assert waiting.wait(0.21) == 0
 
 
-def test_an_answer_does_not_end_the_pause_after_many_refusals():
-    pacer = Pacer()
-    first, second, *rest = (sent(pacer, 5) for _ in range(8))
-    rest.pop().answered(6)
-    for turn in rest[:3]:
-        refuse(turn, 6, 20)
-    first.answered(7)
-    second.answered(7)
-    assert pacer.opens_at == 26
+def test_a_limit_that_nobody_waits_for_is_forgotten():
+    pacer = Simulation(Bucket(2)).threads(100).pacer
+    assert len([sent(pacer, 100) for _ in range(50)]) == 50
 
 
 def test_a_quiet_client_is_not_taken_for_a_low_limit():
-    pacer, now = Pacer(), 1000
-    for turn in [sent(pacer, now) for _ in range(6)][3:]:
-        refuse(turn, now, 1)
-    for gap in 2, 8, 30, 100:
-        sent(pacer, now + 1).answered(now + 1.1)
-        now += gap
-        refuse(sent(pacer, now), now, 1)
-    assert len([sent(pacer, now + 1) for _ in range(8)]) == 8
+    run = Simulation(limits.unlimited)
+    for run.now in 1000, 2000, 3000:
+        for _ in range(3):
+            sent(run.pacer, run.now).answered(run.now)
+        for _ in range(3):
+            refuse(sent(run.pacer, run.now), run.now, 1)
+    assert run.threads(160).seconds < 3000 + 3
 
 
 def test_a_refusal_that_is_reported_late_holds_nobody():
@@ -260,7 +368,7 @@ def interrupted_runs(interrupt):
         sys.settrace(trace)
         try:
             with suppress(KeyboardInterrupt):
-                run.map(6, 4)
+                run.threads(6, 4)
         finally:
             sys.settrace(tracer)
         if next(lines) <= chosen:
@@ -272,7 +380,7 @@ def interrupted_runs(interrupt):
 def assert_works(run):
     after = Simulation(limits.unlimited)
     after.pacer, after.now = run.pacer, run.now
-    assert after.map(8, 4).seconds < run.now + 15
+    assert after.threads(8, 4).seconds < run.now + 15
 
 
 def test_ctrl_c_in_the_middle_of_a_method_leaves_it_working():
@@ -283,17 +391,15 @@ def test_ctrl_c_in_the_middle_of_a_method_leaves_it_working():
         assert_works(run)
 
 
-def test_a_signal_handler_can_make_a_call_in_the_middle_of_a_method():
-    def call(run):
-        turn = Turn(run.pacer, run.now, lambda: None, None)
-        if not turn.wait(run.now):
-            worker = threading.Thread(target=turn.answered, args=[run.now], daemon=True)
-            worker.start()
-            worker.join(PATIENCE)
-            assert not worker.is_alive()
-        turn.leave()
+def test_a_turn_can_be_left_by_another_thread_in_the_middle_of_a_method():
+    def cancel(run):
+        for turn in [*run.pacer._pace.queue, Turn(run.pacer, run.now, lambda: None, None)]:
+            thread = threading.Thread(target=turn.leave, daemon=True)
+            thread.start()
+            thread.join(PATIENCE)
+            assert not thread.is_alive()
 
-    for run in interrupted_runs(call):
+    for run in interrupted_runs(cancel):
         assert len(run.answers) == 6
         assert_works(run)
 
@@ -334,77 +440,71 @@ def test_other_prompts_are_answered_while_a_refused_one_waits_out_its_hint(serve
 
 
 def test_a_shared_pause_shows_as_waiting_and_is_not_start_time(serve):
-    provider, events = serve(Status(429, retry_after=1), "Hi"), []
-    client = provider.client(max_retries=0)
-    failure_of(client.complete, "Hi")
-    reply = client.with_options(start_timeout=0.6, on_event=events.append).complete("Hi")
+    provider, events = serve("Hi"), []
+    client = provider.client(start_timeout=0.6, on_event=events.append)
+    pacer = client._models[0].memory.pacer
+    for _ in range(3):
+        refuse(sent(pacer, clock.now()), clock.now() + 0.5, 20)
+    reply = client.complete("Hi")
     assert (reply.text, events[0].type, events[0].phase) == ("Hi", "waiting", "rate_limit")
 
 
-def test_a_shared_pause_counts_toward_the_total(serve):
-    provider = serve(Status(429, retry_after=100), "Hi")
-    client = provider.client(total_timeout=50)
-    assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
-    assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
-    assert len(provider.requests) == 1
-    assert provider.client().complete("Hi").text == "Hi"  # another client knows nothing of it
+@pytest.mark.parametrize("refusals", [1, 3])
+def test_a_long_hint_fails_no_other_call_unsent(serve, refusals):
+    client = serve(*[Status(429, retry_after=100)] * refusals, "Hi").client(total_timeout=50)
+    for _ in range(refusals):
+        assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
+    assert client.complete("Hi").text == "Hi"
 
 
-def test_calls_that_give_up_in_the_queue_do_not_strand_those_behind(serve):
-    has_room, is_full = threading.Event(), threading.Event()
-
-    def script(request):
-        if request.prompt == "long":
-            is_full.set()
-            has_room.wait(PATIENCE)
-        return "Hi" if has_room.is_set() else Status(429)
-
-    def join_queue(prompt, cancel=None, **options):
+def test_a_call_that_is_cancelled_in_the_queue_does_not_strand_those_behind(serve):
+    def join_queue(prompt, cancel=None):
         is_queued = threading.Event()
 
         def watch(event):
             if event.type == "waiting" and event.phase == "rate_limit":
                 is_queued.set()
 
-        copy = client.with_options(on_event=watch, **options)
-        future = pool.submit(copy.complete, prompt, cancel=cancel)
+        future = pool.submit(client.with_options(on_event=watch).complete, prompt, cancel=cancel)
         assert is_queued.wait(PATIENCE)
         return future
 
-    provider, token = serve(script), llmretry.CancelToken()
-    client = provider.client(backoff_initial=30, max_retries=0)
-    with ThreadPoolExecutor(4) as pool:
-        long = pool.submit(client.complete, "long")
-        assert is_full.wait(PATIENCE)
-        assert type(failure_of(client.complete, "refused")) is llmretry.RateLimited
-        cancelled = join_queue("cancelled", cancel=token)
-        late = join_queue("late", total_timeout=0.3)
-        patient = join_queue("patient")
+    provider, token = serve("Hi"), llmretry.CancelToken()
+    client = provider.client()
+    pace = client._models[0].memory.pacer._pace
+    limits.pause(client, 1000)
+    with ThreadPoolExecutor(2) as pool:
+        cancelled, patient = join_queue("cancelled", token), join_queue("patient")
         token.cancel()
         assert type(cancelled.exception(PATIENCE)) is llmretry.Cancelled
-        assert type(late.exception(PATIENCE)) is llmretry.RateLimited
-        has_room.set()
-        assert long.result(PATIENCE).text == patient.result(PATIENCE).text == "Hi"
-    assert [request.prompt for request in provider.requests] == ["long", "refused", "patient"]
+        assert len(pace.queue) == 1
+        pace.next_slot = 0
+        assert patient.result(PATIENCE).text == "Hi"
+    assert [request.prompt for request in provider.requests] == ["patient"]
+
+
+def has_paused(client):
+    return client._models[0].memory.pacer.opens_at > -math.inf
 
 
 def test_a_flex_tier_without_capacity_holds_no_other_call(serve):
-    provider = serve(Status(429, retry_after=100), "Hi")
+    provider = serve(Status(429, retry_after=100))
     client = llmretry.Client("openai:m", base_url=provider.url, api_key="k", total_timeout=50)
-    assert type(failure_of(client.complete, "Hi", flex=True)) is llmretry.RateLimited
-    assert client.complete("Hi").text == "Hi"
+    for _ in range(3):
+        assert type(failure_of(client.complete, "Hi", flex=True)) is llmretry.RateLimited
+    assert not has_paused(client)
 
 
-def test_a_pause_on_one_model_holds_no_other(serve):
-    provider = serve(Status(429, retry_after=100), "Hi")
-    client = provider.client(total_timeout=50)
-    assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
-    assert client.with_options(model="other").complete("Hi").text == "Hi"
+def test_a_pause_is_shared_by_copies_and_not_with_other_models_or_clients(serve):
+    provider = serve(Status(429, retry_after=100))
+    open_a_pause(client := provider.client(total_timeout=50))
+    assert has_paused(client.with_options(max_retries=1))
+    assert not has_paused(client.with_options(model="other"))
+    assert not has_paused(provider.client())
 
 
 @forks
 def test_a_forked_child_does_not_inherit_a_pause(serve):
-    client = serve(Status(429, retry_after=100), "Hi").client(total_timeout=50)
-    assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
-    assert in_child(lambda: client.complete("Hi").text == "Hi")()
-    assert type(failure_of(client.complete, "Hi")) is llmretry.RateLimited
+    open_a_pause(client := serve(Status(429, retry_after=100)).client(total_timeout=50))
+    assert in_child(lambda: not has_paused(client))()
+    assert has_paused(client)

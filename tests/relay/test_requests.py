@@ -13,6 +13,7 @@ import pytest
 
 from llmretry.testing import Finish, Status
 
+from ..limits import pacers_that_hear
 from ..support import raw_server, read_request
 from .sdks import KEY, MESSAGES, anthropic, ask, genai, openai, underneath
 
@@ -205,7 +206,8 @@ def test_a_key_with_a_line_break_is_refused_and_not_shown(serve):
     assert "sk-secret" not in response.text
 
 
-def test_a_changing_cookie_does_not_hide_the_rate_limit(serve):
+def test_a_changing_cookie_does_not_hide_the_rate_limit(serve, monkeypatch):
+    pacers = pacers_that_hear(monkeypatch)
     provider = serve(Status(429, headers={"Set-Cookie": "route=1"}, retry_after=100))
     client = openai.OpenAI(
         base_url=provider.url, api_key=KEY, http_client=underneath(total_timeout=50)
@@ -213,7 +215,7 @@ def test_a_changing_cookie_does_not_hide_the_rate_limit(serve):
     for _ in range(2):
         with pytest.raises(openai.RateLimitError):
             client.chat.completions.create(**CHAT)
-    assert len(provider.requests) == 1
+    assert pacers[0] is pacers[1]
 
 
 def test_threads_that_share_a_client_get_their_own_answers(serve, eager_switching):

@@ -22,6 +22,7 @@ from llmretry.testing import (
 )
 
 from ..corpus import cases
+from ..limits import pacers_that_hear
 from ..support import (
     PATIENCE,
     SHORT,
@@ -282,7 +283,10 @@ def test_any_other_request_is_sent_once_under_the_sdks_rules():
     assert b"x-stainless-retry-count: 1" in heads[1]
 
 
-def test_calls_share_a_connection_and_a_rate_limit_and_end_with_one_event(serve, authority):
+def test_calls_share_a_connection_and_a_rate_limit_and_end_with_one_event(
+    serve, authority, monkeypatch
+):
+    pacers = pacers_that_hear(monkeypatch)
     provider, events = serve("Hi", "Hi", Status(429, retry_after=100), tls=authority[1]), []
     http = underneath(on_event=events.append, total_timeout=50, verify=authority[0])
     client = openai.OpenAI(base_url=provider.url, api_key=KEY, http_client=http)
@@ -291,7 +295,8 @@ def test_calls_share_a_connection_and_a_rate_limit_and_end_with_one_event(serve,
     for _ in range(2):
         with pytest.raises(openai.RateLimitError):
             client.chat.completions.create(model="m", messages=MESSAGES)
-    assert [request.connection for request in provider.requests] == [0, 0, 0]
+    assert [request.connection for request in provider.requests] == [0, 0, 0, 0]
+    assert pacers[0] is pacers[1]
     outcomes = [event.outcome for event in events if event.type == "call_ended"]
     assert outcomes == ["ok", "ok", "rate limited", "rate limited"]
 
