@@ -1,13 +1,14 @@
 """The first request that each provider and model gets is one that it accepts."""
 
 import json
+import sys
 
 import pytest
 from pydantic import BaseModel
 
 import llmretry
 from llmretry import ConfigError
-from llmretry._protocols.requests.body import reasoning_level
+from llmretry._protocols.requests.body import encode, reasoning_level
 from llmretry._protocols.requests.messages import assistant_message
 from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
@@ -313,3 +314,10 @@ def test_claude_on_a_cloud_takes_no_url(cloud, part):
         body_for(f"{cloud}:claude-x", prompt)
     for model in "anthropic:claude-x", "vertex:gemini-x":
         assert "a.example" in str(body_for(model, prompt))
+
+
+def test_a_body_lets_go_of_a_long_string_without_the_collector(nothing_is_left_behind):
+    text = "a" * 2_000_000
+    holders = sys.getrefcount(text)
+    encode({"text": text}, has_parts=True)
+    assert sys.getrefcount(text) == holders

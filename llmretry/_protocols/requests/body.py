@@ -54,24 +54,25 @@ def encode(document: Json, *, has_parts: bool) -> Body:
 
 def _with_long_strings_apart(document: Json, marker: str) -> Body:
     strings: list[str] = []
-
-    def outlined(value: object) -> object:
-        if type(value) is dict:
-            return {key: outlined(item) for key, item in value.items()}
-        if type(value) is list:
-            return [outlined(item) for item in value]
-        if type(value) is str and len(value) > _LONG:
-            strings.append(value)
-            return marker
-        return value
-
-    outline = to_json(outlined(document))
+    outline = to_json(_outlined(document, marker, strings))
     if not strings:
         return outline
     if outline.count(marker.encode()) > len(strings):
         # The prompt itself holds the marker. It cannot hold its own hash.
         return _with_long_strings_apart(document, sha256(outline).hexdigest())
     return LongBody(outline, marker.encode(), strings)
+
+
+def _outlined(value: object, marker: str, strings: list[str]) -> object:
+    """A copy of `value` with `marker` in place of each long string, which is added to `strings`."""
+    if type(value) is dict:
+        return {key: _outlined(item, marker, strings) for key, item in value.items()}
+    if type(value) is list:
+        return [_outlined(item, marker, strings) for item in value]
+    if type(value) is str and len(value) > _LONG:
+        strings.append(value)
+        return marker
+    return value
 
 
 def reasoning_level(body: Body) -> str | None:
