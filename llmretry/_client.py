@@ -4,18 +4,21 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from copy import copy
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from ._base.errors import ConfigError, LLMError
 from ._base.events import Done
 from ._base.policy import Policy, PolicyOptions, check_names
 from ._base.reply import Reply
 from ._base.status_line import StatusLine
-from ._call.model import Model, Shared, origin_of
+from ._call.asking import Asking
+from ._call.model import Connections, Model, origin_of
 from ._call.runner import OnEvent, Runner, checked_on_event
-from ._call.settings import Fallback, checked_fallback, configured, fallback_model
+from ._call.settings import Lineup
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._map.map import DEFAULT_CONCURRENCY, map_prompts
+from ._memory.memory import Memory
+from ._memory.status import status_of
 from ._protocols.base import ProtocolName
 from ._protocols.requests.messages import Prompt
 from ._protocols.requests.request import Request, RequestOptions, Tools
@@ -25,6 +28,8 @@ from ._providers.keys import ApiKey
 from ._stream import Stream
 
 T = TypeVar("T")
+MemoryPlace = str | os.PathLike[str] | Literal[False] | None
+Priority = Literal["normal", "low"] | None
 
 
 class ClientOptions(PolicyOptions, total=False):
@@ -34,6 +39,13 @@ class ClientOptions(PolicyOptions, total=False):
     extra_body: Mapping[str, Any] | None
     streaming: bool
     fallbacks: "Sequence[Client | str]"
+    replicas: "Sequence[Client | str]"
+    name: str | None
+    memory: MemoryPlace
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+    priority: Priority
+    prices: Mapping[str, float] | None
     on_event: OnEvent | None
     progress: bool
 
@@ -58,6 +70,16 @@ class Client:
     :param auth: Sees and may change each attempt's request, as in ``requests``.
     :param streaming: ``False`` sends plain JSON requests.
     :param fallbacks: Clients or model strings to turn to when this model fails.
+    :param replicas: The same model at other deployments or keys. A call goes to a healthy one
+        that can take it soonest.
+    :param name: Labels this client in attempts, events, logs and ``status``.
+    :param memory: A directory or a ``redis://`` URL, through which processes share what they learn.
+        The default is ``LLMRETRY_MEMORY``. Without that, or with ``False``, nothing is shared.
+    :param requests_per_minute: A limit to keep to, besides any that the server states.
+    :param tokens_per_minute: The same, for input and output tokens together.
+    :param priority: ``"low"`` leaves room at a rate limit for other calls, and waits for its turn
+        rather than use a fallback. It is the default in ``map`` and in jobs.
+    :param prices: For a million tokens, as in ``{"input": 1.25, "output": 10, "cached": 0.125}``.
     :param on_event: Receives each lifecycle event, on the calling thread.
     :param progress: Shows waits and retries on stderr.
     :param policy: Any field of :class:`Policy`.
@@ -78,6 +100,13 @@ class Client:
         auth: Auth | None = None,
         streaming: bool = True,
         fallbacks: "Sequence[Client | str]" = (),
+        replicas: "Sequence[Client | str]" = (),
+        name: str | None = None,
+        memory: MemoryPlace = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
+        priority: Priority = None,
+        prices: Mapping[str, float] | None = None,
         on_event: OnEvent | None = None,
         progress: bool = False,
         **policy: Unpack[PolicyOptions],
@@ -91,6 +120,13 @@ class Client:
             extra_body=extra_body,
             streaming=streaming,
             fallbacks=fallbacks,
+            replicas=replicas,
+            name=name,
+            memory=memory,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
+            priority=priority,
+            prices=prices,
             on_event=on_event,
             progress=progress,
             **policy,
@@ -101,19 +137,27 @@ class Client:
         """Make a client from a provider file. ``overrides`` are arguments of :class:`Client`."""
         from ._providers.files import load  # it imports YAML and pydantic, which are slow to load
 
-        endpoint, options = load(path).resolve(overrides)
+        return cls._from_file(load(path), overrides)
+
+    @classmethod
+    def _from_file(cls, file: Any, overrides: Mapping[str, Any]) -> Self:
+        endpoint, options = file.resolve(overrides)
+        for name in {"fallbacks", "replicas"} & options.keys() - overrides.keys():
+            others = options[name]
+            options[name] = [o if isinstance(o, str) else cls._from_file(o, {}) for o in others]
         client = cls.__new__(cls)
         connection = {name: options.pop(name) for name in _CONNECTION_OPTIONS if name in options}
         client._open(endpoint, ConnectionOptions(**connection))
-        client._apply(**options)
+        client._apply(**{"memory": None, "name": endpoint.label, **options})
         return client
 
     def with_options(self, **options: Unpack[ClientOptions]) -> Self:
         """A copy with some settings changed, which shares the connections and what was learned.
 
-        It takes the policy's fields, ``streaming``, ``fallbacks``, ``on_event`` and ``progress``;
-        ``headers`` and ``extra_body`` to add; and another ``model`` or ``api_key`` for the same
-        address. It is cheap enough to call for each request.
+        It takes any argument but those of the address and the connections. ``headers`` and
+        ``extra_body`` are added, and ``model`` and ``api_key`` are for the same address. With
+        ``api_key``, the copy keeps no fallback or replica that is on another key, unless it is
+        given them again. It is cheap enough to call for each request.
         """
         client = copy(self)
         client._apply(**options)
@@ -251,10 +295,14 @@ class Client:
             self._models, self._on_event, prompts, concurrency, request, progress=shown
         )
 
+    def status(self) -> list[dict[str, Any]]:
+        """What is known of each model, as JSON-safe values: its health, usual start and limits."""
+        return [status_of(model.known, model.name, model.limits) for model in self._models]
+
     def close(self) -> None:
         """Close the pooled connections. Calls under way finish, and a later call connects anew."""
         for model in self._models:
-            model.shared.close()
+            model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -271,7 +319,7 @@ class Client:
     ) -> Runner:
         return Runner(
             self._models,
-            Request(prompt, options),
+            Asking(Request(prompt, options), self._models[0]),
             self._on_event,
             deliver=deliver,
             restart=restart,
@@ -279,10 +327,9 @@ class Client:
         )
 
     def _open(self, endpoint: Endpoint, connection: ConnectionOptions) -> None:
-        self._models: tuple[Model, ...] = (
-            Model(endpoint, Shared(connection, origin_of(endpoint))),
+        self._lineup = Lineup(
+            Model(endpoint, Connections(connection, origin_of(endpoint)), Memory())
         )
-        self._fallbacks: Sequence[Fallback] = ()
         self._on_event: OnEvent | None = None
         self._progress = False
 
@@ -290,21 +337,18 @@ class Client:
         check_names(options, _OPTIONS, "client option")
         self._on_event = checked_on_event(options.get("on_event", self._on_event))
         self._progress = bool(options.get("progress", self._progress))
-        primary = configured(self._models[0], options)
-        if "fallbacks" in options:
-            self._fallbacks = [
-                checked_fallback(each, primary) for each in _flattened(options["fallbacks"])
-            ]
-        self._models = (primary, *(fallback_model(each, primary) for each in self._fallbacks))
+        self._lineup = self._lineup.configured(with_models(options))
+        self._models = self._lineup.models()
 
 
-def _flattened(fallbacks: object) -> list[Model | str]:
-    if not isinstance(fallbacks, list | tuple) or not all(
-        isinstance(other, Client | str) for other in fallbacks
-    ):
-        raise ConfigError("fallbacks must be a list of clients or model strings.")
-    return [
-        model
-        for other in fallbacks
-        for model in (other._models if isinstance(other, Client) else [other])
-    ]
+def with_models(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with each client among the fallbacks and replicas given as its models."""
+    changed = dict(options)
+    for name in options.keys() & {"fallbacks", "replicas"}:
+        others = options[name]
+        if not isinstance(others, list | tuple) or not all(
+            isinstance(other, Client | str) for other in others
+        ):
+            raise ConfigError(f"{name} must be a list of clients or model strings.")
+        changed[name] = [other if isinstance(other, str) else other._models for other in others]
+    return changed

@@ -285,7 +285,10 @@ class _BrowserView:
         self._has_shown_output |= isinstance(event, Payload)
         if isinstance(event, Done):
             return {"type": event.type, "reply": self._of_reply(event.reply)}
-        return {name: value for name, value in event.to_dict().items() if name in _PUBLIC_FIELDS}
+        fields = event.to_dict()
+        if isinstance(event, AttemptStarted):
+            del fields["name"]  # a tool's name is public, but a client's is not
+        return {name: value for name, value in fields.items() if name in _PUBLIC_FIELDS}
 
     def _is_pause_in_thought(self, event: Event) -> bool:
         if not isinstance(event, Waiting):

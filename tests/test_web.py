@@ -182,8 +182,7 @@ def test_on_done_is_called_when_on_event_raises_at_the_end(serve):
     outcomes = []
     stream = serve(Stall()).client(on_event=on_event).stream("Hi")
     body = EventStream(stream, on_done=outcomes.append)
-    with pytest.raises(AssertionError):
-        body.close()
+    body.close()
     assert [type(outcome) for outcome in outcomes] == [llmretry.Cancelled]
 
 

@@ -14,19 +14,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from enum import Enum
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from .._base import clock
 from .._base.errors import Cancelled, LLMError, ProviderError
 from .._base.events import Phase, Waiting
-from .._base.reply import AttemptRecord, Reply, Usage
+from .._base.reply import Reply
 from .._base.threads import Mailbox, workers
 from .._http.request import HttpRequest
 from .._http.socket_handle import SocketHandle
 from .._http.transport import Response
 from .._protocols.failures.reports import from_status, request_id_in
 from .._protocols.replies.reader import ResponseReader
-from .._providers.endpoint import Endpoint
 from .deadlines import ERROR_BODY_TIME, Deadlines
 from .monitor import monitor
 from .redaction import Redactor, clear_variables
@@ -43,11 +42,18 @@ class Signal(Enum):
 News = tuple["Attempt", Signal | Sequence[Any]]
 
 
+class Witness(Protocol):
+    """What is told at once, on the worker, because other calls are waiting for it."""
+
+    def headers_came(self, status: int, headers: Mapping[str, str]) -> None: ...
+
+    def answer_came(self) -> None:
+        """A 2xx has been read to its end."""
+
+
 class Attempt:
     def __init__(
         self,
-        number: int,
-        endpoint: Endpoint,
         reader: ResponseReader,
         deadlines: Deadlines,
         inbox: Mailbox[News | None],
@@ -55,8 +61,7 @@ class Attempt:
         signals_start: bool,
     ) -> None:
         """Without `signals_start`, the caller is not woken for `STARTED`."""
-        self.number = number
-        self.endpoint = endpoint
+        self.reader = reader
         self.began = deadlines.since
         #: The first deadline's length.
         self.window = deadlines.limit
@@ -66,7 +71,6 @@ class Attempt:
         self.ended: float | None = None
         #: The deadline that ended the attempt, if one did.
         self.timed_out: Phase | None = None
-        self._reader = reader
         self._deadlines = deadlines
         self._streaming = deadlines.phase != "request"
         self._inbox = inbox
@@ -89,10 +93,10 @@ class Attempt:
         self,
         prepare: Callable[[], HttpRequest],
         send: Callable[[HttpRequest, SocketHandle], Response],
-        on_answer: Callable[[float], None],
+        witness: Witness,
     ) -> None:
-        """Hand over to a worker. It calls `on_answer` if it reads a 2xx to its end."""
-        workers.get().run(lambda: self._work(prepare, send, on_answer))
+        """Hand over to a worker."""
+        workers.get().run(lambda: self._work(prepare, send, witness))
 
     def hang_up(self) -> None:
         """Shut the socket of a call that is marked as cancelled. Safe in a signal handler."""
@@ -114,12 +118,6 @@ class Attempt:
             self._handle.shut()
 
     @property
-    def is_silent(self) -> bool:
-        """Whether the model has yet to begin, and its answer is not merely unread."""
-        is_waiting = self.started is None and self.ended is None and (self.status or 0) < 300
-        return is_waiting and not self._monitor.has_just_resumed(clock.now())
-
-    @property
     def status(self) -> int | None:
         return self._response.status if self._response else None
 
@@ -130,11 +128,25 @@ class Attempt:
     @property
     def may_have_been_accepted(self) -> bool:
         """Whether the server may have acted on the request: it was sent, and was not refused."""
-        return self._handle.has_sent and not 400 <= (self.status or 0) < 500
+        status = self.status or 0
+        # Any other 5xx may be a gateway's, in front of a server that is still at work.
+        is_overloaded = status == 529 or (status == 503 and "retry-after" in self.headers)
+        return self._handle.has_sent and not (400 <= status < 500 or is_overloaded)
+
+    @property
+    def first_payload(self) -> float | None:
+        return self._deadlines.first_payload
+
+    @property
+    def was_flowing(self) -> bool:
+        """Whether its verdict cut short an answer that was still coming, and not a stall."""
+        assert self.ended is not None
+        wait, half = self._deadlines.waiting(self.ended), (self.ended - self.began) / 2
+        return self.started is not None and not (wait.phase == "idle" and wait.elapsed > half)
 
     @property
     def ran_provider_tool(self) -> bool:
-        return self._reader.progress.provider_tool_began
+        return self.reader.progress.provider_tool_began
 
     def waiting(self, now: float, quiet_for: float) -> Waiting | None:
         """The present wait, unless a payload has come in the last `quiet_for` seconds.
@@ -161,7 +173,7 @@ class Attempt:
                 raise from_status(
                     response.status, response.headers, body, time.time(), response.forwarder
                 )
-            return _with_headers(self._reader.result(fault), self.headers)
+            return _with_headers(self.reader.result(fault), self.headers)
         except LLMError as caught:
             error = caught
         error.partial = self.partial()
@@ -174,44 +186,20 @@ class Attempt:
 
     def partial(self) -> Reply | None:
         """The reply so far, or None if none had begun."""
-        reply, progress = self._reply_so_far(), self._reader.progress
+        reply, progress = self.reply_so_far(), self.reader.progress
         has_begun = progress.has_payload or progress.ended or reply.raw_finish_reason
         return reply if has_begun else None
-
-    def answer(self) -> str:
-        """The text to parse as typed output."""
-        return self._reader.answer()
-
-    def held_output(self) -> Sequence[Any]:
-        """The output of a plain answer, which is not handed over before it proves whole."""
-        return self._reader.take()
 
     @property
     def error_body(self) -> bytes:
         """The body of an error status, as the server sent it."""
         return bytes(self._error_body)
 
-    def record(self, outcome: str, result: Reply | LLMError | None) -> AttemptRecord:
-        assert self.ended is not None
-        first, response = self._deadlines.first_payload, self._response
-        reply = result if isinstance(result, Reply) else self._reply_so_far()
-        return AttemptRecord(
-            attempt=self.number,
-            model=self.endpoint.model,
-            outcome=outcome,
-            elapsed=self.ended - self.began,
-            first_payload=None if first is None else first - self.began,
-            usage=reply.usage if response else Usage(),
-            host=self.endpoint.base.netloc,
-            status=self.status,
-            request_id=getattr(result, "request_id", None) or reply.request_id,
-        )
-
-    def _reply_so_far(self) -> Reply:
+    def reply_so_far(self) -> Reply:
         """It goes into errors and logs, so its headers are redacted as an error's are."""
         if self._so_far is None:  # nothing changes it after the verdict
             headers = Redactor(self._sent).headers(self.headers)
-            self._so_far = _with_headers(self._reader.partial(), headers)
+            self._so_far = _with_headers(self.reader.partial(), headers)
         return self._so_far
 
     # The monitor's side.
@@ -228,7 +216,7 @@ class Attempt:
                 return
             deadlines, fault = self._deadlines, None
             if not deadlines.satisfied:
-                progress = self._reader.progress
+                progress = self.reader.progress
                 self.timed_out, fault = deadlines.expiry(progress, heard=self._has_body)
             self._settle(fault)
         finally:
@@ -241,7 +229,7 @@ class Attempt:
         self,
         prepare: Callable[[], HttpRequest],
         send: Callable[[HttpRequest, SocketHandle], Response],
-        on_answer: Callable[[float], None],
+        witness: Witness,
     ) -> None:
         fault = None
         try:
@@ -250,11 +238,12 @@ class Attempt:
             if self._handle.is_shut:
                 raise Cancelled
             with closing(send(self._sent, self._handle)) as response:
+                witness.headers_came(response.status, response.headers)
                 self._accept(response)
                 if response.status >= 300:
                     self._read_error(response)
                 elif self._read(response):
-                    on_answer(clock.now())
+                    witness.answer_came()
         except BaseException as error:  # the caller raises it, whatever it is
             fault = error
         self._handle.detach()
@@ -282,7 +271,7 @@ class Attempt:
 
     def _read(self, response: Response) -> bool:
         """Returns whether the body was read to its end with no fault."""
-        progress, feed = self._reader.progress, self._feed
+        progress, feed = self.reader.progress, self._feed
         try:
             for data in response:
                 # After the end mark we read on only so that the connection can be used again.
@@ -295,7 +284,7 @@ class Attempt:
 
     def _feed(self, data: bytes | None) -> bool:
         """Give the reader one read, or the body's end, and pass its output on. False means stop."""
-        reader, deadlines, fault = self._reader, self._deadlines, None
+        reader, deadlines, fault = self.reader, self._deadlines, None
         with self._lock:
             if self.ended is not None:
                 return False

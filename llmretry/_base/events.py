@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal
 
-from .reply import AttemptRecord, Reply, Usage
+from .reply import AttemptRecord, Reply, Usage, cost_of
 
 Phase = Literal["start", "idle", "thinking", "request", "total", "backoff", "rate_limit"]
 
@@ -87,6 +87,8 @@ class AttemptStarted(_Lifecycle):
     max_retries: int
     timeout: float | None
     model: str
+    #: The ``name`` of the client that it goes through, or else the model's.
+    name: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +144,13 @@ class CallEnded(_Lifecycle):
     attempts: tuple[AttemptRecord, ...]
     #: All that the attempts reported, the failed and abandoned ones too.
     usage: Usage
+    #: The ``name`` of the client that answered, or else the model's, if one did.
+    name: str | None = None
+
+    @property
+    def cost(self) -> float | None:
+        """What all the attempts cost, or ``None`` if a price is unknown."""
+        return cost_of(self.attempts)
 
     def to_dict(self) -> dict[str, Any]:
         records = [asdict(record) for record in self.attempts]

@@ -1,7 +1,8 @@
 """What a call returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
@@ -75,7 +76,7 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class AttemptRecord:
     """How one request of a call went."""
 
@@ -93,6 +94,33 @@ class AttemptRecord:
     #: The HTTP status, if a response came.
     status: int | None = None
     request_id: str | None = None
+    #: The ``name`` of the client that it went through, or else the model's.
+    name: str = ""
+    #: Our guess at what may be billed, where the provider did not report all of it.
+    estimate: Usage | None = None
+
+    @property
+    def estimated(self) -> bool:
+        """Whether ``cost`` rests on ``estimate``, and not on ``usage``."""
+        return self.estimate is not None
+
+    @cached_property
+    def cost(self) -> float | None:
+        """What it cost, or ``None`` if the model's prices are unknown."""
+        price: Callable[[Usage], float | None] | None = vars(self).get("_price")
+        usage = self.estimate or self.usage
+        return price(Usage(0, 0) if usage == Usage() else usage) if price else None
+
+    def priced_by(self, price: Callable[[Usage], float | None]) -> "AttemptRecord":
+        # Not a field, and not called before it is needed, since a price table is slow to load.
+        vars(self)["_price"] = price
+        return self
+
+
+def cost_of(attempts: Iterable[AttemptRecord]) -> float | None:
+    """What these attempts cost together, or None if that of any is unknown."""
+    costs = [record.cost for record in attempts]
+    return None if None in costs else sum(filter(None, costs), 0.0)
 
 
 def usage_of(attempts: Iterable[AttemptRecord]) -> Usage:
@@ -130,8 +158,13 @@ class Reply(Generic[Parsed]):
         """Whether the token limit cut the answer short."""
         return self.finish_reason == "length" and not self.tool_calls
 
+    @property
+    def cost(self) -> float | None:
+        """What all of the call's attempts cost, or ``None`` if a price is unknown."""
+        return cost_of(self.attempts) if self.attempts else None
+
     def to_dict(self) -> dict[str, Any]:
-        """Everything but ``parsed`` and ``headers``, as JSON-safe values."""
+        """Everything but ``parsed``, ``headers`` and ``cost``, as JSON-safe values."""
         return {
             "text": self.text,
             "reasoning": self.reasoning,

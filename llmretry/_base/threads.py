@@ -124,8 +124,7 @@ class Workers:
     """Runs each job at once on a thread of its own, reusing one that has just finished.
 
     A job is queued before a thread is woken for it, and no thread waits for one job in particular.
-    So a signal handler that raises between those two steps strands no thread. The newest job is
-    taken first, so a handler that makes a call between them is served by the thread that it wakes.
+    So a signal handler that raises between those two steps strands no thread.
     """
 
     def __init__(self) -> None:
@@ -172,16 +171,19 @@ class Workers:
 workers = PerProcess(Workers)
 
 
+def is_about_to_fork() -> bool:
+    """Whether this is a uWSGI master, which has yet to make its workers."""
+    uwsgi = sys.modules.get("uwsgi")
+    return not (uwsgi is None or uwsgi.worker_id() or uwsgi.masterpid() not in (0, os.getpid()))
+
+
 def finish_before_fork() -> None:
     """In a uWSGI master, which is about to fork, wait for our threads to end.
 
     uWSGI forks without telling Python. If a thread is waiting for the GIL at that moment, the
     child inherits a GIL that it can never hand over, and hangs beyond the reach of any deadline.
     """
-    uwsgi = sys.modules.get("uwsgi")
-    if uwsgi is None or uwsgi.worker_id() or uwsgi.masterpid() not in (0, os.getpid()):
-        return
-    if threading.current_thread() is threading.main_thread():
+    if is_about_to_fork() and threading.current_thread() is threading.main_thread():
         give_up_at = clock.now() + 10 * LINGER  # another stream may still be open
         for thread in threading.enumerate():
             if thread.name.startswith("llmretry-") and thread.is_alive():

@@ -11,9 +11,10 @@ from .._base.errors import Cancelled, LLMError
 from .._base.events import CallEnded, Retrying
 from .._base.reply import AttemptRecord, Reply, usage_of
 from .._base.text import one_line
-from .._protocols.requests.request import Request
-from .._providers.endpoint import Endpoint
+from .flight import Flight
 from .model import Model
+from .question import ModelRequest
+from .route import Route
 from .tracing import Span, start_span
 
 log = logging.getLogger("llmretry")
@@ -27,27 +28,30 @@ class Report:
         self._began = began
         self._first_payload: float | None = None
         self._span: Span | None = None
+        self._overtaken: Flight | None = None  # the first attempt that was given up as overdue
         # A retry that a progress display shows would appear twice if it were also a warning.
         self._retry_level = logging.INFO if retries_shown else logging.WARNING
 
-    def open(self, primary: Model, request: Request) -> None:
+    def open(self, primary: Model, request: ModelRequest) -> None:
         self._span = start_span(primary, request, self.call_id)
 
     @property
     def trace_headers(self) -> dict[str, str]:
         return self._span.headers if self._span else {}
 
-    def attempt_ended(self, record: AttemptRecord, began: float, model: Model) -> None:
+    def attempt_ended(self, record: AttemptRecord, flight: Flight) -> None:
         insort(self.records, record, key=lambda each: each.attempt)
         if record.first_payload is not None and record.outcome != "abandoned":
-            self._first_payload = began + record.first_payload - self._began
+            self._first_payload = flight.sent.at + record.first_payload - self._began
+        if flight.sent.is_overdue and record.outcome == "abandoned":
+            self._overtaken = self._overtaken or flight
         if self._span:
             self._span.add_attempt(record)
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
                 "attempt %d on %s at %s: %s after %.3fs, under %s",
-                *(record.attempt, record.model, record.host, record.outcome, record.elapsed),
-                model.policy,
+                *(record.attempt, record.name, record.host, record.outcome, record.elapsed),
+                flight.model.policy,
                 extra=log_fields(self.call_id, record),
             )
 
@@ -56,27 +60,30 @@ class Report:
     ) -> Retrying:
         """Log that attempt number `failed` is to be followed. A `planned` resend is no warning."""
         record = next(each for each in self.records if each.attempt == failed)
-        name = to.endpoint.model
+        name = to.name
         event = Retrying(len(self.records), most, record.outcome, delay, call_id=self.call_id)
         log.log(
             logging.INFO if planned else self._retry_level,
             "%s: %s, retry %d/%d%s in %.1fs",
-            *(record.model, record.outcome, event.attempt, most),
-            *("" if name == record.model else f" on {name}", delay),
+            *(record.name, record.outcome, event.attempt, most),
+            *("" if name == record.name else f" on {name}", delay),
             extra=log_fields(self.call_id, record),
         )
         return event
 
     def skipping(self, model: Model, unfit: LLMError) -> None:
-        endpoint = model.endpoint
         log.warning(
             "Skipping the fallback %s, which cannot take this request: %s",
-            *(endpoint.model, unfit.args[0]),
-            extra={"call_id": self.call_id, "model": endpoint.model, "host": endpoint.base.netloc},
+            *(model.name, unfit.args[0]),
+            extra={"call_id": self.call_id, **_fields_of(model)},
         )
 
     def close(
-        self, outcome: Reply | LLMError, last_errors: list[LLMError | None], now: float
+        self,
+        outcome: Reply | LLMError,
+        last_errors: list[LLMError | None],
+        deciding: Flight | None,
+        now: float,
     ) -> CallEnded:
         """Complete `outcome` with the attempts and, if several models failed, what each said."""
         attempts = outcome.attempts = tuple(self.records)
@@ -87,6 +94,9 @@ class Report:
             if others and len(last_errors) > 1 and not isinstance(outcome, Cancelled):
                 said = (f"[{other.model}: {one_line(other.args[0], 400)}]" for other in others)
                 outcome.args = (f"{outcome.args[0]} Other models: {' '.join(said)}",)
+        answerer = deciding.model if deciding and isinstance(outcome, Reply) else None
+        if answerer and self._overtaken and self._overtaken.model is not answerer:
+            self._overtaking(self._overtaken, answerer)
         ended = CallEnded(
             "ok" if isinstance(outcome, Reply) else outcome.reason,
             outcome.model if isinstance(outcome, Reply) else None,
@@ -94,23 +104,45 @@ class Report:
             now - self._began,
             attempts,
             attempts[0].usage if len(attempts) == 1 else usage_of(attempts),
+            answerer.name if answerer else None,
             call_id=self.call_id,
         )
         if self._span:
-            self._span.end(outcome, ended)
+            self._span.end(outcome, ended, deciding)
         return ended
+
+    def _overtaking(self, silent: Flight, answerer: Model) -> None:
+        """A process that makes one call cannot learn that its primary is only slow."""
+        log.log(
+            self._retry_level,
+            "%s was silent for %.0fs, so %s answered in its place. If it is only slow, set "
+            "start_timeout or memory to keep its answers.",
+            *(silent.model.name, silent.sent.overdue_at - silent.sent.at, answerer.name),
+            extra={"call_id": self.call_id, **_fields_of(silent.model)},
+        )
 
 
 def log_fields(call_id: str, record: AttemptRecord) -> dict[str, object]:
     """The attributes of a log record about an attempt."""
     names = "attempt", "model", "host", "status", "request_id", "outcome"
-    return {"call_id": call_id} | {name: getattr(record, name) for name in names}
+    # A log record has a name of its own, which is its logger's.
+    return {"call_id": call_id, "client": record.name} | {
+        name: getattr(record, name) for name in names
+    }
 
 
-def log_health(endpoint: Endpoint, failure: str | None) -> None:
-    """Say that a model has gone down with `failure`, or has come back."""
-    fields = {"model": endpoint.model, "host": endpoint.base.netloc}
-    if failure:
-        log.warning("%s at %s is down (%s)", *fields.values(), failure, extra=fields)
-    else:
-        log.warning("%s at %s is back", *fields.values(), extra=fields)
+def log_health(route: Route) -> None:
+    """Say that a model has gone down or has come back, if this process has not said so yet."""
+    known, model = route.known, route.model
+    for holder, cell in (known.model, known.health), (known, known.key_health):
+        with known.records.lock:
+            down = cell.value.down
+            is_news, holder.is_said_to_be_down = holder.is_said_to_be_down != bool(down), bool(down)
+        if is_news:
+            state = f"down ({down})" if down else "back"
+            host = model.endpoint.base.netloc
+            log.warning("%s at %s is %s", model.name, host, state, extra=_fields_of(model))
+
+
+def _fields_of(model: Model) -> dict[str, object]:
+    return {"client": model.name, "model": model.endpoint.model, "host": model.endpoint.base.netloc}

@@ -11,8 +11,9 @@ from .._base.errors import Cancelled, LLMError
 from .._base.events import CallEnded
 from .._base.reply import AttemptRecord, Reply
 from .._base.version import VERSION
-from .._protocols.requests.request import Request
+from .flight import Flight
 from .model import Model
+from .question import ModelRequest
 
 # The providers that the conventions call by another name than we do.
 _PROVIDER_NAMES = {
@@ -28,7 +29,7 @@ _PROVIDER_NAMES = {
 }
 
 
-def start_span(model: Model, request: Request, call_id: str) -> "Span | None":
+def start_span(model: Model, request: ModelRequest, call_id: str) -> "Span | None":
     trace = sys.modules.get("opentelemetry.trace")
     get_provider = getattr(trace, "get_tracer_provider", None)  # another thread may be importing it
     tracer = get_provider and _tracer(trace, get_provider())
@@ -44,7 +45,7 @@ def _tracer(trace: Any, provider: Any) -> Any:
 
 class Span:
     def __init__(
-        self, trace: Any, tracer: Any, model: Model, request: Request, call_id: str
+        self, trace: Any, tracer: Any, model: Model, request: ModelRequest, call_id: str
     ) -> None:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -54,13 +55,8 @@ class Span:
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": _PROVIDER_NAMES.get(endpoint.name, endpoint.name),
             "gen_ai.request.model": endpoint.model,
-            "gen_ai.request.stream": model.streaming,
-            "gen_ai.request.max_tokens": request.max_tokens,
-            "gen_ai.request.temperature": request.temperature,
-            "gen_ai.request.top_p": request.top_p,
-            "gen_ai.request.seed": request.seed,
-            "gen_ai.request.reasoning.level": request.reasoning,
-            "gen_ai.output.type": "json" if request.output else None,
+            "gen_ai.request.stream": model.streaming or None,
+            **request.span_attributes(),
             "server.address": base.hostname,
             "server.port": base.port or (443 if base.scheme == "https" else 80),
             "llmretry.call_id": call_id,
@@ -81,6 +77,7 @@ class Span:
             "llmretry.attempt": record.attempt,
             "llmretry.outcome": record.outcome,
             "llmretry.elapsed": record.elapsed,
+            "llmretry.client": record.name,
             "llmretry.host": record.host,
             "llmretry.request_id": record.request_id,
             "gen_ai.request.model": record.model,
@@ -88,10 +85,10 @@ class Span:
         }
         self._span.add_event("llmretry.attempt", _without_none(attributes))
 
-    def end(self, outcome: Reply | LLMError, ended: CallEnded) -> None:
-        usage = ended.usage
+    def end(self, outcome: Reply | LLMError, ended: CallEnded, deciding: Flight | None) -> None:
+        usage, streamed = ended.usage, deciding and deciding.model.streaming
         attributes: dict[str, object] = {
-            "gen_ai.response.time_to_first_chunk": ended.first_payload,
+            "gen_ai.response.time_to_first_chunk": ended.first_payload if streamed else None,
             "gen_ai.usage.input_tokens": usage.input_tokens,
             "gen_ai.usage.output_tokens": usage.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
@@ -100,11 +97,15 @@ class Span:
             "http.request.resend_count": max(len(ended.attempts) - 1, 0) or None,
             "llmretry.outcome": ended.outcome,
         }
+        if deciding and deciding.attempt.ended is not None:
+            attributes |= deciding.request.span_attributes()  # it may have been mended
+            # The body's id for the completion. A reply's own is the header's, for the request.
+            attributes["gen_ai.response.id"] = deciding.attempt.reader.partial().request_id
         if isinstance(outcome, Reply):
-            attributes["gen_ai.response.id"] = outcome.request_id
             attributes["gen_ai.response.model"] = outcome.served_model or outcome.model
             attributes["gen_ai.response.finish_reasons"] = [outcome.finish_reason]
         elif not isinstance(outcome, Cancelled):
+            attributes["gen_ai.response.finish_reasons"] = ["error"]
             attributes["error.type"] = type(outcome).__name__
             self._span.set_status(self._trace.StatusCode.ERROR, outcome.reason)
         self._span.set_attributes(_without_none(attributes))

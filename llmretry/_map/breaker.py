@@ -18,7 +18,7 @@ from .._base.errors import (
     QuotaExceeded,
 )
 from .._base.policy import Policy, backoff
-from .._call.fallbacks import hint_of, is_too_long
+from .._call.blame import hint_of, is_too_long
 
 # How many failures in a row trip the breaker. A sorted input can have many bad prompts together,
 # so a failure that the prompt may have caused counts for less, and less again after an answer.

@@ -14,6 +14,7 @@ from .._base.events import LifecycleEvent, Retrying
 from .._base.reply import Reply, Usage, usage_of
 from .._base.scope import Scope
 from .._base.threads import Mailbox, workers
+from .._call.asking import Asking
 from .._call.model import Model
 from .._call.runner import TICK, OnEvent, Runner
 from .._protocols.requests.messages import Prompt
@@ -52,11 +53,12 @@ class CallPool:
         models[0].body(request)  # refuses now the options that no prompt could be sent with
         #: A sentence for each fallback that cannot take the options, and so is never asked.
         self.warnings: list[str] = []
-        self._models = [models[0], *(each for each in models[1:] if self._fits(each, request))]
+        self.models = [models[0], *(each for each in models[1:] if self._fits(each, request))]
         self._check = check
         self._scope = Scope(request.cancel, self.cancel)
         self._token = CancelToken()
-        self._options = {**options, "cancel": self._token}
+        priority = request.priority or models[0].priority or "low"
+        self._options = {**options, "cancel": self._token, "priority": priority}
         self._on_event = on_event
         self._stop_at = stop_at
         self._inbox: Mailbox[_Ended | LifecycleEvent | None] = Mailbox()
@@ -110,7 +112,7 @@ class CallPool:
         room = 1 if self.breaker.is_tripped else self.concurrency
         return len(self.running) < room and not (self._inbox.items or self.crashes)
 
-    def start(self, place: int, prompt: Prompt, **options: Any) -> None:
+    def start(self, place: int, prompt: Prompt, *, fallbacks: bool = True, **options: Any) -> None:
         """Start a call. If the breaker has tripped, pause first, or stop the run instead."""
         if self.breaker.is_tripped and not self._pause():
             return
@@ -119,8 +121,8 @@ class CallPool:
             # Built here, so that the caller may reuse its message list for the next prompt.
             request = Request(prompt, self._options | options)
             call = Runner(
-                self._models,
-                request,
+                self.models if fallbacks else [each for each in self.models if not each.rank],
+                Asking(request, self.models[0]),
                 relay,
                 deliver=False,
                 keep_answer=True,

@@ -1,116 +1,122 @@
-"""Whether a model is answering, as the calls of one client have found. Every time is handed in.
+"""Whether a model is answering, and how soon it starts: a record, and the facts that change it.
 
-::
+A model is **down** when three of its last ten attempts failed, or when an attempt is overdue and
+none that was sent since has begun. An answer that begins brings it back. While it is down, a probe
+falls due now and then.
 
-    healthy ── a failure ──> in doubt ── more in a row ──> down
-       ^                        │                            │
-       └──────── an answer ─────┴────────────────────────────┘
+A model that **breaks** its answers off begins them well, and a caller that probes it may be left
+with half of one. So only a request sent since it went down brings it back, and probes are rarer.
 
-* **In doubt**, a model is still asked first, but with a fallback close behind. After a long
-  silence the doubt outlasts the next answer, since an outage may hang only some of the calls.
-* **Down**, it is asked last, except by one call now and then: a probe.
-
-Only calls that have a fallback act on this. It never takes an attempt away from a call.
+Each method returns a new record. Every time is handed in.
 """
 
-import threading
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
-#: The weight of failures in a row at which a model is down. An error weighs 1, and a timeout 2.
-_DOWN_AT = 3
-#: Doubt lasts this many times as long as the silence that caused it.
-_DOUBT_LASTS = 10
+#: A time before all others. It is finite, so that a record can be stored as JSON.
+NEVER = -1e9
+_SHORTEST_GAP, _SHORTEST_GAP_IF_IT_BREAKS, LONGEST_GAP = 1.0, 4.0, 60.0
+_LONGEST_HINT = 300.0
+_LAST_TEN, _FAILURES_WHEN_DOWN = (1 << 10) - 1, 3
+_STARTS_KEPT = 32
+_FEWEST_TO_HEDGE = 10
+_LEAST_HEDGE_DELAY = 0.01  # a shorter silence may be only this machine's own delay
 
 
-class Health:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # a signal handler may make a call in the middle of ours
-        #: The weight of the failures since the last answer.
-        self.suspicion = 0
-        #: Whether any of those failures was a silence, and not an error.
-        self.has_been_silent = False
-        #: Until when the server has asked to be left alone.
-        self.resting_until = 0.0
-        #: Functions that wake the calls which are waiting on this model and have a fallback.
-        self.waiting: set[Callable[[], None]] = set()
-        self._was_announced_down = False
-        self._failing_since = 0.0
-        self._fails_late = False  # it begins its answers, and then fails
-        self._last_answered_sent = 0.0
-        self._doubt_until = 0.0
-        self._probes = 0
-        self._next_probe = 0.0
-        self._probe_interval = 0.0
+class Health(NamedTuple):
+    #: Why the model is down, or "" if it is not.
+    down: str = ""
+    #: Whether the failure that last took it down came in the middle of an answer.
+    breaks: bool = False
+    #: One bit for each of the last ten attempts, set if it failed.
+    failures: int = 0
+    #: Start timeouts since the model last did anything else.
+    timeouts: int = 0
+    #: Seconds until each of the latest streams began, and each plain answer came. Newest first.
+    starts: tuple[float, ...] = ()
+    plain_starts: tuple[float, ...] = ()
+    #: When the newest request whose answer has begun was sent.
+    answered: float = NEVER
+    #: When the latest trouble began.
+    trouble: float = NEVER
+    #: When the model last went down, or else when the request that brought it back was sent.
+    turned: float = NEVER
+    probe_due: float = NEVER
 
-    @property
-    def is_down(self) -> bool:
-        return self.suspicion >= _DOWN_AT
+    def began(self, sent: float, now: float, *, streamed: bool | None) -> "Health":
+        """An answer began. `streamed` is None if its wait says nothing of the model's speed."""
+        down, starts, plain_starts, turned = self.down, self.starts, self.plain_starts, self.turned
+        if streamed:
+            starts = (round(now - sent, 3), *starts[: _STARTS_KEPT - 1])
+        elif streamed is not None:
+            plain_starts = (round(now - sent, 3), *plain_starts[: _STARTS_KEPT - 1])
+        if (
+            down and (sent if self.breaks else now) >= turned
+        ):  # or else the news is late, and older than the trouble
+            down, turned = "", sent
+        times = max(self.answered, sent), self.trouble, turned, self.probe_due
+        return Health(down, self.breaks, self.failures, 0, starts, plain_starts, *times)
 
-    def is_in_doubt(self, now: float) -> bool:
-        return self.suspicion > 0 or now < self._doubt_until
-
-    def is_avoided(self, now: float) -> bool:
-        """Whether other models should be asked before this one."""
-        return self.is_down or now < self.resting_until
-
-    def claim_probe(self, now: float) -> int:
-        """If an avoided model is due a probe, that probe's number in this outage. Otherwise 0."""
-        with self._lock:
-            if now < max(self._next_probe, self.resting_until):
-                return 0
-            self._next_probe = now + self._probe_interval
-            self._probes += 1
-            return self._probes
+    def succeeded(self) -> "Health":
+        return self._replace(failures=self.failures << 1 & _LAST_TEN) if self.failures else self
 
     def failed(
-        self, sent: float, now: float, *, weight: int, late: bool, silent: bool, probe: bool
-    ) -> None:
-        """Take the failure of a request sent at `sent`. It is `late` if the answer had begun."""
-        with self._lock:
-            was_in_doubt = self.is_in_doubt(now)
-            if weight > 1 and not late:
-                self._doubt_until = max(self._doubt_until, now + _DOUBT_LASTS * (now - sent))
-            if sent >= self._last_answered_sent:  # or else a later request has been answered
-                if not self.suspicion:
-                    self._failing_since = now
-                if not self.has_been_silent:
-                    self._probes = 0
-                self.suspicion += weight
-                self.has_been_silent |= silent
-                self._fails_late = late
-                # A fallback cuts a probe's silence short, but cannot once the answer has begun.
-                cost = now - sent if probe or late else 0
-                outage = now - self._failing_since
-                self._probe_interval = _probe_interval(cost, outage, is_felt=silent or late)
-                self._next_probe = now + self._probe_interval
-        if self.is_in_doubt(now) and not was_in_doubt:
-            for wake in self.waiting.copy():
-                wake()
+        self,
+        sent: float,
+        now: float,
+        reason: str,
+        hint: float | None,
+        *,
+        breaks: bool = False,
+        timeouts: int = 0,
+    ) -> "Health":
+        """An attempt failed, and not because of its prompt. `timeouts` is their new count."""
+        if not self.down and sent < self.turned:  # it belongs to an outage that is over
+            return self
+        health = self._replace(failures=(self.failures << 1 | 1) & _LAST_TEN, timeouts=timeouts)
+        if health.failures.bit_count() >= _FAILURES_WHEN_DOWN:
+            health = health._gone_down(sent, now, reason, breaks=breaks)
+        return health._replace(probe_due=now + min(hint, _LONGEST_HINT)) if hint else health
 
-    def responded(self, sent: float, began: float, *, whole: bool) -> None:
-        """Take an answer that `began` to come at that time, or only its beginning."""
-        with self._lock:
-            is_old_news = began < self._failing_since
-            if self.suspicion and (is_old_news or (self._fails_late and not whole)):
-                return
-            if whole:  # a beginning leaves no proof that the answer will end well
-                self._last_answered_sent = max(self._last_answered_sent, sent)
-            self.suspicion, self.has_been_silent = 0, False
+    def overdue(self, sent: float, now: float, *, streamed: bool) -> "Health":
+        """An attempt has been silent for longer than its caller's patience."""
+        # One hasty caller must not speak for the others.
+        if self.answered > sent or now - sent < (self.usual_start(streamed) or 0):
+            return self
+        return self._gone_down(sent, now, "no output", breaks=False)
 
-    def announce(self, *, down: bool) -> bool:
-        """Whether it is news that the model is down, or that it is back. Each is news only once."""
-        with self._lock:
-            if self.is_down != down or self._was_announced_down == down:
-                return False
-            self._was_announced_down = down
-            return True
+    def probed(self, now: float) -> "Health":
+        shortest = _SHORTEST_GAP_IF_IT_BREAKS if self.breaks else _SHORTEST_GAP
+        gap = min(max((now - self.trouble) / 4, shortest), LONGEST_GAP)
+        return self._replace(probe_due=now + gap)
 
+    def _gone_down(self, sent: float, now: float, reason: str, *, breaks: bool) -> "Health":
+        if self.down:
+            return self
+        # One that breaks a share of its answers keeps coming back, and that is one long trouble.
+        is_relapse = breaks and self.breaks and now - self.turned < LONGEST_GAP
+        trouble = self.trouble if is_relapse else sent
+        return self._replace(down=reason, breaks=breaks, trouble=trouble, turned=now).probed(now)
 
-def _probe_interval(cost: float, outage: float, *, is_felt: bool) -> float:
-    """Seconds to the next probe, given how long one takes to fail and the outage has lasted.
+    def usual_start(self, streamed: bool) -> float | None:
+        """The time within which nine answers in ten have started, if any has."""
+        starts = self.starts if streamed else self.plain_starts
+        return sorted(starts)[len(starts) * 9 // 10] if starts else None
 
-    A prompt error costs its caller little, and is tried again after a second. A probe that its
-    caller feels, as a wait or a broken answer, comes less often. So do the probes of a long outage.
-    """
-    wanted = max(4 if is_felt else 1, 4 * cost, outage / 20)
-    return min(wanted, max(60, cost))
+    def hedge_delay(self, streamed: bool) -> float | None:
+        """The silence that is worth a second attempt, or None if too little is known."""
+        starts = sorted(self.starts if streamed else self.plain_starts)
+        if len(starts) < _FEWEST_TO_HEDGE:
+            return None
+        # The median takes over where so many answers are slow that the usual time is one of them.
+        delay = min(1.5 * starts[len(starts) * 9 // 10], 3 * starts[len(starts) // 2])
+        return max(delay, _LEAST_HEDGE_DELAY)
+
+    def stored(self, now: float) -> list[object]:
+        """As JSON values, with each time counted from `now`."""
+        return [*self[:6], *(time - now for time in self[6:])]
+
+    @classmethod
+    def loaded(cls, values: Any, now: float) -> "Health":
+        down, breaks, failures, timeouts, starts, plain_starts, *times = values
+        times = [time + now for time in times]
+        return cls(down, breaks, failures, timeouts, (*starts,), (*plain_starts,), *times)

@@ -21,6 +21,11 @@ class EnvironmentKey:
         self.variable = variable
         self._key = ""
 
+    @property
+    def value(self) -> str:
+        """The key, or "" if it is not set."""
+        return self._key or os.environ.get(self.variable, "").strip()
+
     def __call__(self) -> str:
         if not self._key:
             if not os.environ.get(self.variable, "").strip():

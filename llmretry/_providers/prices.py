@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.errors import ConfigError
 from .._base.policy import check_names, is_finite
@@ -71,20 +71,36 @@ def checked_prices(given: Mapping[str, float]) -> Prices:
     return Prices(given["input"], given["output"], given.get("cached"), given.get("cache_write"))
 
 
-def known_prices(endpoint: Endpoint) -> Prices | None:
-    """The list prices in dollars, if genai-prices is installed and has this model at this seller.
+class Listing(NamedTuple):
+    """Where a model stands in genai-prices. It holds no key, so a reply can keep it."""
 
-    The seller is the provider that the user named, or else the owner of the address. A model's name
-    alone proves nothing, since a local server or a gateway can use any name.
+    model: str
+    seller: str | None
+    origin: str
+
+    def cost(self, usage: Usage, *, half_price: bool = False) -> float | None:
+        prices = _listed(*self)
+        return prices.cost(usage, half_price=half_price) if prices else None
+
+
+def listing_of(endpoint: Endpoint) -> Listing:
+    """The seller is the provider that the user named, or else the owner of the address.
+
+    A model's name alone proves nothing, since a local server or a gateway can use any name.
     """
     seller = _SELLERS.get(endpoint.name) if endpoint.is_named else None
-    if not (seller or endpoint.base.scheme == "https"):  # spares a local server the slow import
-        return None
-    return _listed(endpoint.model, seller, f"{endpoint.base.scheme}://{endpoint.base.netloc}/")
+    return Listing(endpoint.model, seller, f"{endpoint.base.scheme}://{endpoint.base.netloc}/")
+
+
+def known_prices(endpoint: Endpoint) -> Prices | None:
+    """The list prices in dollars, if genai-prices is installed and has the model at its seller."""
+    return _listed(*listing_of(endpoint))
 
 
 @lru_cache(maxsize=256)
 def _listed(model: str, seller: str | None, origin: str) -> Prices | None:
+    if not (seller or origin.startswith("https")):  # spares a local server the slow import
+        return None
     try:
         import genai_prices  # slow to import. Its table is bundled, and nothing here updates it.
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import SplitResult
 
 from .._base.errors import ConfigError
@@ -47,6 +47,9 @@ class Provider:
     key_is_optional: bool = False
     #: Each variable that says which of the key's accounts to bill, with its header.
     account_variables: Mapping[str, str] = field(default_factory=dict)
+    #: What its limit on tokens does with a request's cap on output, which it takes on arrival:
+    #: "kept" until the minute is over, or "settled" once the answer has ended.
+    reserves_output: Literal["kept", "settled"] | None = None
     flex: Flex = field(default_factory=Flex)
     #: Set for a cloud, which has its own paths and can find credentials without a key.
     cloud: type[Cloud] | None = None
@@ -96,6 +99,7 @@ PROVIDERS = {
         protocol="chat",
         protocol_by_path={"/openai/v1": "responses"},
         url_variable="AZURE_OPENAI_ENDPOINT",
+        reserves_output="kept",
         url_suffix="/openai/v1",
         hosts=r".+\.(openai|services\.ai|cognitiveservices)\.azure\.(com|us|cn)",
         key_variables={"AZURE_OPENAI_API_KEY": ("api-key",), "AZURE_OPENAI_AD_TOKEN": ()},
@@ -110,6 +114,7 @@ PROVIDERS = {
     "bedrock": Provider(
         protocol="anthropic",
         url_variable="ANTHROPIC_BEDROCK_BASE_URL",
+        reserves_output="settled",
         key_variables={"AWS_BEARER_TOKEN_BEDROCK": ()},
         key_header="authorization",
         cloud=Bedrock,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -21,15 +21,17 @@ from .._base.errors import (
 from .._base.events import Done
 from .._base.policy import Policy
 from .._base.status_line import StatusLine
-from .._call.model import Model, Shared, account_headers
+from .._call.model import Connections, Model, account_headers
+from .._call.question import ModelRequest, Question
+from .._call.route import Terms
 from .._call.runner import OnEvent, Runner
 from .._http.options import ConnectionOptions
 from .._http.request import HttpRequest, split_url
+from .._memory.ledger import Demand
+from .._memory.memory import Memory
 from .._protocols.base import ProtocolName
 from .._protocols.replies.reader import ResponseReader
-from .._protocols.requests.body import Body
-from .._protocols.requests.request import Request
-from .._providers.endpoint import Endpoint, resolve
+from .._providers.endpoint import resolve
 from .readers import DocumentReader, LastPiece, PlainReader, StreamReader
 from .request import RelayedRequest
 
@@ -51,31 +53,32 @@ _STATUSES: dict[type[LLMError], int] = {
 }
 
 
-@dataclass(frozen=True, repr=False)
-class _AsWritten(Endpoint):
-    """An endpoint that builds nothing, because the SDK has built the request."""
+class _AsWritten(Question, ModelRequest):
+    """A request that builds nothing, because the SDK has built it."""
 
-    def body(self, request: Any, streaming: bool, refused: frozenset[str] = frozenset()) -> Body:
-        body: Body = request.outgoing.body
-        return body
+    def __init__(self, request: RelayedRequest, model: Model) -> None:
+        self._request, self._model = request, model
+        self.terms = Terms(request.effects, model.endpoint.may_be_silent(request), request.flex)
 
-    def outgoing(self, request: Any, body: Body, streaming: bool) -> HttpRequest:
-        written: HttpRequest = request.outgoing
+    def request_for(self, model: Model) -> ModelRequest:
+        return self
+
+    def outgoing(self) -> HttpRequest:
+        written = self._request.outgoing
         for name, value in written.headers.items():
             if "\n" in value or "\r" in value:  # http.client would quote it, and it may be a key
                 raise ConfigError(f"The header {name} holds a line break. Remove it.")
         # A copy, because auth may change each attempt's.
-        return HttpRequest(written.url, dict(written.headers), body)
+        return HttpRequest(written.url, dict(written.headers), written.body)
 
-    def reader(self, request: Any, body: Body, *, collect_events: bool) -> ResponseReader:
+    def reader(self, *, collect_events: bool) -> ResponseReader:
+        request, endpoint = self._request, self._model.endpoint
         if not request.generates:
-            return DocumentReader(self.model)
-        return (StreamReader if request.streaming else PlainReader)(self, request)
+            return DocumentReader(endpoint.model)
+        return (StreamReader if request.streaming else PlainReader)(endpoint, request)
 
-    def refused_form(
-        self, said: str, request: Request, streaming: bool, refused: frozenset[str]
-    ) -> str | None:
-        return None
+    def demand(self) -> Demand:
+        return self._model.demand(self._request.outgoing.body)
 
 
 class RelayedResponse(NamedTuple):
@@ -94,7 +97,7 @@ class Relay:
         progress: bool,
     ) -> None:
         Policy(**settings)  # a wrong setting is refused now
-        self._shared = Shared(options)
+        self._connections, self._memory = Connections(options), Memory()
         self._settings = settings
         self._on_event = on_event
         self._progress = progress
@@ -110,7 +113,13 @@ class Relay:
             request.streaming,
             sdk_timeout or _NO_SDK_TIMEOUT,
         )
-        call = Runner([model], request, self._on_event, deliver=True, retries_shown=self._progress)
+        call = Runner(
+            [model],
+            _AsWritten(request, model),
+            self._on_event,
+            deliver=True,
+            retries_shown=self._progress,
+        )
         events: Generator[Any, None, None] = call.events()
         if self._progress:
             events = StatusLine(bytes | Done).following(events)
@@ -121,12 +130,12 @@ class Relay:
             if not call.failed_with(error):  # it came from on_event
                 raise
             return _failure(request, call, error)
-        attempt = call.deciding_attempt
+        attempt = call.deciding.attempt if call.deciding else None
         assert attempt is not None and attempt.status is not None
         return RelayedResponse(attempt.status, _decoded(attempt.headers), whole)
 
     def close(self) -> None:
-        self._shared.close()
+        self._connections.close()
 
     def _new_model(
         self,
@@ -137,11 +146,11 @@ class Relay:
         streaming: bool,
         timeout: float,
     ) -> Model:
-        usual = resolve(name, protocol, address)
-        given = {field.name: getattr(usual, field.name) for field in fields(usual) if field.init}
-        endpoint = replace(_AsWritten(**given), extra_headers=dict(account))
+        endpoint = replace(resolve(name, protocol, address), extra_headers=dict(account))
         settings = {"request_timeout": timeout, **self._settings}
-        return Model(endpoint, self._shared, streaming, settings, Policy(**settings))
+        return Model(
+            endpoint, self._connections, self._memory, streaming, settings, Policy(**settings)
+        )
 
 
 class BodyStream:
@@ -188,7 +197,7 @@ def _failure(request: RelayedRequest, call: Runner, error: LLMError) -> RelayedR
 
     Raising would make an SDK send the request again. A response can tell it not to.
     """
-    attempt = call.deciding_attempt
+    attempt = call.deciding.attempt if call.deciding else None
     headers = {**_decoded(attempt.headers if attempt else {}), "x-should-retry": "false"}
     sent = (attempt and attempt.status) or 0
     if attempt and (sent >= 400 or (sent in (307, 308) and _stays_at_origin(request, headers))):

@@ -5,8 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._base.reply import Json
-from .._call.overlap import PROVIDER_TOOL_FIELDS
-from .._call.sending import STATE_FIELDS
+from .._call.effects import effects_of
 from .._http.request import HttpRequest
 from .._protocols.base import ProtocolName
 from .._protocols.requests.request import Request
@@ -23,15 +22,11 @@ _PATHS: dict[str, tuple[ProtocolName, bool]] = {
 }
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|deployments)/([^/:]+)")
 _VERTEX_TIER = "x-vertex-ai-llm-shared-request-type"
-# What the decoders and the runner read from a request's extra body.
-_TELLING_FIELDS = (
-    *("n", "stop", "stop_sequences", "generationConfig"),
-    *STATE_FIELDS,
-    *PROVIDER_TOOL_FIELDS,
-)
+# What the decoders read from a request's extra body.
+_TELLING_FIELDS = ("n", "stop", "stop_sequences", "generationConfig")
 
 
-class Route(NamedTuple):
+class RelayedPath(NamedTuple):
     """What the path of a generation or an embedding tells."""
 
     protocol: ProtocolName
@@ -41,19 +36,19 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def route_of(method: str, path: str) -> Route | None:
+def route_of(method: str, path: str) -> RelayedPath | None:
     """None for a request that we do not relay."""
     for end, (protocol, generates) in _PATHS.items():
         if method == "POST" and re.search(f"({end})/?$", path):
             model = _MODEL_IN_PATH.search(path)
-            return Route(protocol, generates, ":stream" in path, model and model[1])
+            return RelayedPath(protocol, generates, ":stream" in path, model and model[1])
     return None
 
 
 class RelayedRequest(Request):
     """A request that is sent exactly as the SDK wrote it."""
 
-    def __init__(self, outgoing: HttpRequest, document: Json, route: Route) -> None:
+    def __init__(self, outgoing: HttpRequest, document: Json, route: RelayedPath) -> None:
         super().__init__("", {})
         self.outgoing = outgoing
         self.protocol_name = route.protocol
@@ -69,12 +64,4 @@ class RelayedRequest(Request):
         #: How many answers it asks for.
         self.choices = count if isinstance(count, int) else 1
         self.extra_body = {name: document[name] for name in _TELLING_FIELDS if document.get(name)}
-        tools = document.get("tools")
-        self.tools = [t for t in tools if not _is_function(t)] if isinstance(tools, list) else []
-
-
-def _is_function(tool: object) -> bool:
-    """Whether the caller runs this tool, so that a second attempt does not run it twice."""
-    return not isinstance(tool, dict) or (
-        tool.get("type") in ("function", "custom") or tool.keys() == {"functionDeclarations"}
-    )
+        self.effects = effects_of(document)

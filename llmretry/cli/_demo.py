@@ -50,10 +50,10 @@ def _show_faults(out: Answer) -> None:
 def _show_outage(out: Answer) -> None:
     from ..testing import Hang, Pause, ScriptedProvider, Status
 
-    out.write("\nNow an outage, with a fallback. The primary fails, hangs, fails and recovers.\n\n")
+    out.write("\nNow an outage, with a fallback. The primary fails, then hangs, then recovers.\n\n")
     answer = Pause(0.05), "Hello"
     with (
-        ScriptedProvider(answer, Status(503), Hang(), Status(503), answer) as primary,
+        ScriptedProvider(answer, *[Status(503)] * 3, Hang(), "Hello") as primary,
         ScriptedProvider(answer) as fallback,
     ):
         client = primary.client(model="primary", fallbacks=[fallback.client(model="fallback")])
@@ -61,7 +61,7 @@ def _show_outage(out: Answer) -> None:
             began, reply = time.monotonic(), client.complete("Hello")
             outcomes = ", ".join(f"{record.model}: {record.outcome}" for record in reply.attempts)
             out.write(f"call {number}  {time.monotonic() - began:.2f}s  {outcomes}\n")
-            if number > 1 and reply.model == "primary":
+            if number > 1 and [record.model for record in reply.attempts] == ["primary"]:
                 break
             time.sleep(0.35)
     out.write("\nNo call waited out the hang. While the primary was down, calls skipped it.\n")

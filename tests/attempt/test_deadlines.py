@@ -138,7 +138,7 @@ def test_a_slow_consumer_is_never_timed_out(serve, protocol, skip_ahead):
     stream = provider.client(protocol, max_retries=0).stream("Hi")
     texts = stream.text()
     assert next(texts) == "a"
-    eventually(lambda: stream._call._race.winner.ended)  # the worker reads on by itself
+    eventually(lambda: stream._call._race.flowing.ended)  # the worker reads on by itself
     skip_ahead(10_000)
     assert list(texts) == ["b", "c"]
 

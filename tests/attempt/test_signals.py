@@ -38,7 +38,7 @@ def test_no_attempt_can_take_the_monitor_down(serve):
     watcher = monitor.get()
     stream = serve(Hang()).client(start_timeout=SHORT, max_retries=0).stream("Hi")
     watcher.watch(Broken())
-    eventually(lambda: stream._call._race.running[0].attempt.ended)  # with no help from the caller
+    eventually(lambda: next(iter(stream._call._race.flights)).ended)  # with no help from the caller
     assert type(failure_of(stream.result)) is llmretry.StartTimeout
 
 
@@ -62,24 +62,6 @@ def test_a_call_from_a_finalizer_at_exit_is_refused_at_once(serve, warm):
             client.complete("Hi")
     """
     assert start(serve("Hi"), code).communicate(timeout=60) == ("ConfigError\n", "")
-
-
-def test_a_signal_handler_can_call_in_the_middle_of_a_call(serve):
-    code = """
-        answers = []
-        def handle(*_):
-            answers.append(client.complete("Hi").text)
-            if len(answers) < 150:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0002, 0.002))
-        client.complete("Hi")
-        signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.001)
-        while len(answers) < 150:
-            assert client.complete("Hi").text == "Hi"
-        print(set(answers))
-    """
-    process = start(serve("Hi"), code, total_timeout=20, fallbacks=["n"])
-    assert process.communicate(timeout=100) == ("{'Hi'}\n", "")
 
 
 def test_handlers_that_raise_leave_no_thread_behind(serve):

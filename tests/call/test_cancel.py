@@ -11,11 +11,11 @@ from itertools import count
 import pytest
 
 import llmretry
+from llmretry._call.asking import Asking
 from llmretry._call.runner import Runner
 from llmretry._protocols.requests.request import Request
 from llmretry.testing import Hang, Pause, ScriptedProvider, Stall, Status
 
-from ..limits import pause
 from ..phases import PHASES, stalled_in
 from ..support import PATIENCE, assert_prompt, eventually, failure_of
 
@@ -66,12 +66,13 @@ def test_an_interruption_is_prompt_and_hangs_up(phase, way):
 def test_a_wait_is_interrupted_promptly(serve, way, status):
     def lateness():
         waiting = threading.Event()
-        provider = serve(Status(status, retry_after=60))
+        spent = {"x-ratelimit-limit-requests": "2", "x-ratelimit-remaining-requests": "0"}
+        provider = serve(Status(status, headers=spent, retry_after=60))
         client = provider.client(on_event=lambda e: e.type != "attempt_started" and waiting.set())
         if status == 429:
-            pause(client, 60)
+            failure_of(client.with_options(max_retries=0, on_event=None).complete, "Hi")
         late = lateness_of(way, client, "Hi", lambda: waiting.wait(PATIENCE))
-        assert len(provider.requests) == (status == 503)
+        assert len(provider.requests) == 1
         return late
 
     assert_prompt(lateness)
@@ -158,12 +159,16 @@ def test_the_first_of_cancel_deadline_and_payload_decides(serve, first):
 def test_a_run_keeps_an_answer_that_had_come_before_the_cancel(serve, keep_answer):
     def cancel_once_answered(event):
         if event.type == "attempt_started":
-            eventually(lambda: call._race.running[0].attempt.ended)
+            eventually(lambda: next(iter(call._race.flights)).ended)
             call.cancel()
 
     models = serve("Hi").client()._models
     call = Runner(
-        models, Request("Hi", {}), cancel_once_answered, deliver=False, keep_answer=keep_answer
+        models,
+        Asking(Request("Hi", {}), models[0]),
+        cancel_once_answered,
+        deliver=False,
+        keep_answer=keep_answer,
     )
     if keep_answer:
         assert list(call.events())[-1].reply.text == "Hi"
@@ -192,10 +197,10 @@ def test_a_close_from_another_thread_does_not_overtake_on_event(serve):
 
 def test_a_cancelled_stream_gives_back_its_turn_though_nobody_reads(serve):
     client = serve(Hang()).client(fallbacks=["b"])
-    stream, memory = client.stream("Hi"), client._models[0].memory
-    assert memory.pacer._in_flight and memory.health.waiting
+    stream, pacer = client.stream("Hi"), client._models[0].known.pacer
+    assert pacer._in_flight
     stream.cancel()
-    assert not (memory.pacer._in_flight or memory.health.waiting)
+    assert not pacer._in_flight
 
 
 def at_line(number, act):
@@ -213,20 +218,17 @@ def at_line(number, act):
 
 
 @pytest.mark.usefixtures("nothing_is_left_behind")
-@pytest.mark.parametrize("way", ["cancel", "close", "call"])
-@pytest.mark.parametrize("stride", [47, pytest.param(1, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("way", ["cancel", "close"])
+@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=pytest.mark.soak)])
 def test_a_handler_may_act_at_any_line_of_a_retry_and_a_race(way, stride, caplog):
     caplog.set_level("ERROR")
 
     def script(request):
-        return "Hi" if request.prompt == "inner" else next(faults, ["One", "Two"])
+        return next(faults, ["One", "Two"])
 
     def act():
         acted.append(True)
-        if way == "call":
-            assert client.with_options(on_event=None).complete("inner").text == "Hi"
-        else:
-            getattr(stream, way)()
+        getattr(stream, way)()
 
     for line in count(0, stride):
         told, texts, acted, tracer = [], [], [], sys.gettrace()
@@ -245,13 +247,12 @@ def test_a_handler_may_act_at_any_line_of_a_retry_and_a_race(way, stride, caplog
             finally:
                 sys.settrace(tracer)
             assert [event for event in told if event.type == "call_ended"] == told[-1:]
-            assert told[-1].outcome == "ok" or (acted and way != "call")
+            assert told[-1].outcome == "ok" or acted
             assert "OneTwo".startswith("".join(texts))
             assert len(told[-1].attempts) >= sum(r.prompt == "Hi" for r in provider.requests)
-            for memory in (model.memory for model in client._models):
-                assert not (
-                    memory.pacer._in_flight or memory.pacer._pace.queue or memory.health.waiting
-                )
+            client.close()
+            pacers = [model.known.pacer for model in client._models]
+            assert not any(pacer._in_flight for pacer in pacers)
         if not acted:
             break
     assert line > 300

@@ -1,11 +1,11 @@
+from contextlib import suppress
+
 import pytest
 from pydantic import BaseModel
 
 import llmretry
-from llmretry._call import fallbacks
 from llmretry.testing import Cut, Finish, Stall, Status
 
-from ..limits import pause
 from ..support import SHORT, failure_of
 
 QUOTA = Status(429, {"error": {"code": "insufficient_quota"}})
@@ -37,11 +37,14 @@ def test_a_dead_primary_costs_one_start_window(pair):
     assert [event.delay for event in events if event.type == "retrying"] == [0]
 
 
-@pytest.mark.parametrize(("max_retries", "order"), [(0, "ab"), (1, "aba"), (3, "ababa")])
-def test_only_returning_to_a_model_costs_a_retry(pair, max_retries, order):
-    client = pair([Status(500)], [Status(503)], max_retries=max_retries)
+@pytest.mark.parametrize("max_retries", [0, 1, 3])
+def test_each_model_has_its_own_retries(pair, max_retries):
+    events = []
+    client = pair([Status(500)], [Status(503)], max_retries=max_retries, on_event=events.append)
     error = failure_of(client.complete, "Hi")
-    assert (models(error), error.model) == (order, order[-1])
+    assert sorted(models(error)) == sorted("ab" * (max_retries + 1))
+    assert error.model == models(error)[-1]
+    assert {getattr(event, "max_retries", None) for event in events} == {2 * max_retries + 1, None}
 
 
 @pytest.mark.parametrize("fault", [Status(401), QUOTA, OVERFLOW, Status(429, retry_after=170)])
@@ -66,13 +69,6 @@ def broken_key():
 )
 def test_any_failure_moves_on_and_a_permanent_one_drops_the_model(pair, fault, options):
     assert models(pair([fault], [Status(500), "Hi"], **options).complete("Hi")) == "abb"
-
-
-def test_every_failure_lengthens_the_backoff_of_all_models(pair, monkeypatch):
-    counts = []
-    monkeypatch.setattr(fallbacks, "backoff", lambda _, failures: counts.append(failures) or 0)
-    failure_of(pair([Status(500)], [Status(503)], max_retries=2).complete, "Hi")
-    assert counts == [1, 2, 3, 4]
 
 
 def test_a_bad_certificate_moves_on(serve, authority):
@@ -145,14 +141,6 @@ def test_a_stream_does_not_fall_back_after_its_first_payload(pair):
     assert client.complete("Hi").text == "Two"
 
 
-def test_a_model_that_asked_for_a_pause_is_passed_over(pair):
-    client = pair([Status(429, retry_after=100)], [Status(500), "Hi"])
-    assert models(client.complete("Hi")) == "abb"
-    assert models(client.complete("Hi")) == "ab"  # one 429 may be a stray
-    pause(client, 10)
-    assert models(client.complete("Hi")) == "b"
-
-
 def test_a_fallback_that_cannot_carry_the_request_is_skipped(pair, caplog):
     audio = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
     reply = pair([Status(500), "Hi"], ["no"]).complete([{"role": "user", "content": [audio]}])
@@ -192,15 +180,6 @@ def test_a_fallback_without_a_key_is_refused_before_it_is_needed(serve):
         serve("Hi").client(fallbacks=["groq:llama"])
 
 
-def test_a_failing_fallback_leaves_the_last_retry_to_a_primary_that_gave_a_hint(pair, skip_ahead):
-    def on_event(event):
-        if event.type == "retrying" and event.delay > 50:
-            skip_ahead(100)
-
-    client = pair([Status(429, retry_after=100), "Hi"], [Status(503)], on_event=on_event)
-    assert models(client.with_options(max_retries=3).complete("Hi")) == "abbba"
-
-
 def test_a_hint_that_ends_before_a_fallbacks_backoff_is_waited_instead(pair):
     client = pair([Status(503, retry_after=1), "Hi"], [Status(503)], backoff_initial=5)
     assert models(client.complete("Hi")) == "aba"
@@ -209,3 +188,97 @@ def test_a_hint_that_ends_before_a_fallbacks_backoff_is_waited_instead(pair):
 def test_a_filters_400_is_not_taken_for_a_refused_form(pair):
     filtered = Status(400, {"error": {"code": "content_filter", "message": "stream_options"}})
     assert models(failure_of(pair([filtered, "Hi"], ["Hi"]).complete, "Hi")) == "a"
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [(Finish("content_filter"), {}), (Finish("length"), {}), ("prose", {"output": Label})],
+    ids=["filter", "token limit", "invalid output"],
+)
+def test_a_fallbacks_refusal_does_not_end_a_call_that_the_primary_answers(pair, script, options):
+    reply = pair([Status(500), '{"name": "x"}'], [script]).complete("Hi", **options)
+    assert models(reply) == "aba"
+
+
+@pytest.mark.parametrize("field", ["previous_response_id", "conversation", "cachedContent"])
+@pytest.mark.parametrize("given_to", ["call", "client"])
+def test_a_fallback_that_cannot_see_a_stored_conversation_is_skipped(
+    serve, caplog, field, given_to
+):
+    home, away, stored = serve(Status(429), Status(429), "Hi"), serve("no"), {field: "x"}
+    client = home.client("responses", model="a", fallbacks=[away.client("responses"), "b"])
+    if given_to == "client":
+        reply = client.with_options(extra_body=stored).complete("Hi")
+    else:
+        reply = client.complete("Hi", extra_body=stored)
+    assert (reply.text, away.requests) == ("Hi", [])
+    assert {request.json[field] for request in home.requests} == {"x"}
+    assert f"cannot see the {field}" in caplog.text
+
+
+def test_a_fallback_that_cannot_see_an_uploaded_file_is_skipped(serve):
+    away, part = serve("no"), {"type": "file", "file": {"file_id": "file-1"}}
+    client = serve(Status(500), "Hi").client(fallbacks=[away.client()])
+    assert client.complete([{"role": "user", "content": [part]}]).text == "Hi"
+    assert client.complete('What does "file_id": "x" mean?').text == "Hi"
+    assert away.requests == []
+
+
+def test_a_fallback_with_a_cache_of_its_own_is_asked(serve):
+    backup = serve("Hi").client("gemini", extra_body={"cachedContent": "theirs"})
+    client = serve(Status(500)).client("gemini", extra_body={"cachedContent": "ours"})
+    assert client.with_options(fallbacks=[backup]).complete("Hi").text == "Hi"
+
+
+MCP = {"type": "mcp", "server_label": "crm", "server_url": "https://crm.example"}
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": [MCP]},
+        {"tools": [{"type": "a_tool_of_next_year"}]},
+        {"extra_body": {"tools": [{"codeExecution": {}}]}},
+        {"extra_body": {"mcp_servers": [MCP]}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("fault", "order"),
+    [
+        *[(fault, "a") for fault in (Status(504), Status(500), Status(503), Cut())],
+        *[(fault, "ab") for fault in (Status(429), Status(529), Status(503, retry_after=1))],
+    ],
+    ids=repr,
+)
+def test_tools_that_may_have_effects_are_resent_only_after_a_refusal(
+    serve, streaming, options, fault, order
+):
+    events = []
+    client = serve(fault, "Hi").client("responses", model="a", fallbacks=["b"], streaming=streaming)
+    with suppress(llmretry.LLMError):
+        client.with_options(on_event=events.append).complete("Hi", **options)
+    assert models(events[-1]) == order
+
+
+@pytest.mark.parametrize("kind", ["web_search", "file_search", "bash_20250124", "custom"])
+def test_a_tool_that_changes_nothing_at_the_server_is_resent(serve, kind):
+    client = serve(Status(504), "Hi").client("responses")
+    assert client.complete("Hi", tools=[{"type": kind, "name": "x"}]).text == "Hi"
+
+
+def test_a_replica_gets_the_calls_extra_body_and_is_named_in_the_attempts(serve):
+    west = serve("Hi")
+    replica = west.client(name="west")
+    client = serve(Status(503)).client(name="east", replicas=[replica], fallbacks=["b"])
+    reply = client.complete("Hi", extra_body={"service": "x"})
+    assert [record.name for record in reply.attempts] == ["east", "west"]
+    assert west.requests[0].json["service"] == "x"
+
+
+def test_a_copy_for_another_model_takes_its_replicas_along_or_drops_them(serve):
+    same, renamed = serve("Hi"), serve("no")
+    replicas = [renamed.client(model="deployment-2"), same.client(model="a")]
+    client = serve(Status(503)).client(model="a", replicas=replicas)
+    assert models(client.with_options(model="c").complete("Hi")) == "cc"
+    assert (len(same.requests), renamed.requests) == (1, [])

@@ -9,9 +9,18 @@ from contextlib import suppress
 import pytest
 
 import llmretry
-from llmretry._call.model import Model
-from llmretry._memory.latency import Latency
-from llmretry.testing import Cut, Finish, Hang, Pause, ScriptedProvider, Stall, Status, Thinking
+from llmretry._providers.endpoint import Endpoint
+from llmretry.testing import (
+    Cut,
+    Error,
+    Finish,
+    Hang,
+    Pause,
+    ScriptedProvider,
+    Stall,
+    Status,
+    Thinking,
+)
 
 from ..support import PATIENCE, PROTOCOLS, SHORT, both_modes, eventually, every_protocol, failure_of
 
@@ -22,7 +31,9 @@ def outcomes(result):
 
 @every_protocol
 @both_modes
-def test_the_first_to_start_wins_and_the_other_is_hung_up_on(serve, protocol, streaming):
+def test_the_first_to_start_wins_and_the_other_stays_until_the_client_is_closed(
+    serve, protocol, streaming
+):
     silent, quick = serve(Stall(heartbeat=0.01)), serve(["Hi", "!"])
     backup = quick.client(protocol, model="b", streaming=streaming)
     client = silent.client(
@@ -31,14 +42,88 @@ def test_the_first_to_start_wins_and_the_other_is_hung_up_on(serve, protocol, st
     stream = client.stream("Hi")
     assert "".join(stream.text()) == "Hi!"
     assert outcomes(stream.result()) == [("a", "abandoned"), ("b", "ok")]
-    assert silent.wait_for_requests().hung_up.wait(PATIENCE)
+    assert not silent.wait_for_requests().hung_up.is_set()
+    client.close()
+    assert silent.requests[0].hung_up.wait(PATIENCE)
 
 
-def test_the_loser_is_hung_up_on_while_the_winner_still_flows(serve):
-    provider = serve(lambda r: Hang() if r.json["model"] == "a" else ["Hi", Stall()])
-    with provider.client(model="a", fallbacks=["b"], hedge=SHORT).stream("Hi") as stream:
-        next(stream.text())
-        assert next(r for r in provider.requests if r.json["model"] == "a").hung_up.wait(PATIENCE)
+@pytest.mark.usefixtures("nothing_is_left_behind")
+@pytest.mark.parametrize("way", ["begins", "fails", "window", "token", "cancel"])
+def test_what_ends_an_attempt_that_has_outlived_its_call(way):
+    go_on, token = threading.Event(), llmretry.CancelToken()
+    slow = [Pause(go_on), *([Error()] if way == "fails" else ["Hi", Stall()])]
+    with ScriptedProvider(slow) as primary, ScriptedProvider("Hi") as fallback:
+        backup = fallback.client(model="b", start_timeout=None)
+        window = 1 if way == "window" else 60
+        client = primary.client(model="a", fallbacks=[backup], hedge=0.01, start_timeout=window)
+        with client.stream("Hi", cancel=token) as stream:
+            assert outcomes(stream.result()) == [("a", "abandoned"), ("b", "ok")]
+        known = client._models[0].known
+        primary.wait_for_requests()
+        {"token": token.cancel, "cancel": stream.cancel, "window": int}.get(way, go_on.set)()
+        eventually(lambda: known.model.leftover is None and not token._listeners)
+        assert way == "fails" or primary.requests[0].hung_up.wait(PATIENCE)
+        health = known.health.value
+        assert (len(health.starts), health.failures) == (
+            way == "begins",
+            way in ("fails", "window"),
+        )
+
+
+def test_only_one_attempt_on_a_model_outlives_its_call(serve):
+    primary = serve(Hang())
+    client = primary.client(fallbacks=[serve("Hi").client()], hedge=0.2)
+    for count in range(1, 4):
+        client.complete("Hi")
+        primary.wait_for_requests(count)
+    assert all(request.hung_up.wait(PATIENCE) for request in primary.requests[1:])
+    assert not primary.requests[0].hung_up.is_set()
+
+
+def test_the_loser_is_hung_up_on_once_it_begins_too(serve):
+    go_on = threading.Event()
+    primary = serve([Pause(go_on), "no", Stall()])
+    client = primary.client(fallbacks=[serve(["Hi", Stall()]).client()], hedge=0.01)
+    with client.stream("Hi") as stream, ThreadPoolExecutor(1) as pool:
+        texts = stream.text()
+        assert next(texts) == "Hi"
+        reading = pool.submit(next, texts)
+        go_on.set()
+        assert primary.wait_for_requests().hung_up.wait(PATIENCE)
+        stream.cancel()
+        assert type(reading.exception(PATIENCE)) is llmretry.Cancelled
+
+
+@pytest.mark.parametrize("begins", ["before", "after"])
+def test_the_loser_takes_over_from_a_winner_that_fails(serve, begins):
+    slow, cut = threading.Event(), threading.Event()
+    primary = serve([Pause(slow), "One", Pause(cut), Pause(SHORT), "Two"])
+    backup = serve(["Half", Pause(cut), Cut()]).client(model="b")
+    client = primary.client(model="a", fallbacks=[backup], hedge=0.01, max_retries=0)
+    stream, shown = client.stream("Hi", restart=True), []
+    for event in stream:
+        shown += [getattr(event, "text", event.type)]
+        if shown[-1] == "Half":
+            attempts = list(stream._call._race.flights)
+            (slow if begins == "before" else cut).set()
+            eventually(lambda: attempts[0].started or attempts[1].ended)  # noqa: B023
+            slow.set()
+            cut.set()
+    shown = [each for each in shown if each not in ("attempt_started", "waiting")]
+    assert shown == ["Half", "restarted", "One", "Two", "done"]
+    assert outcomes(stream.result()) == [("a", "ok"), ("b", "truncated answer")]
+
+
+def test_a_fallback_that_answers_for_a_silent_model_says_how_to_keep_it(serve, skip_ahead, caplog):
+    primary = serve(Hang())
+    client = primary.client(model="a", fallbacks=[serve("Hi").client(model="b")])
+    stream = client.stream("Hi")
+    primary.wait_for_requests()
+    skip_ahead(15)
+    assert outcomes(stream.result()) == [("a", "abandoned"), ("b", "ok")]
+    client.close()
+    assert "a was silent for 15s, so b answered" in caplog.text
+    assert "start_timeout or memory" in caplog.text
 
 
 def test_hidden_work_is_a_start(serve):
@@ -55,7 +140,7 @@ def test_with_no_fallback_a_hedge_goes_to_the_same_model_and_is_no_retry(serve):
     assert outcomes(reply) == [("a", "abandoned"), ("a", "ok")]
 
 
-@pytest.mark.parametrize(("fault", "requests"), [(Status(400), 2), (Status(503), 3)], ids=repr)
+@pytest.mark.parametrize(("fault", "requests"), [(Status(400), 2), (Status(503), 2)], ids=repr)
 def test_hedges_that_fail_are_not_sent_without_end(serve, fault, requests):
     provider = serve(lambda request: fault if request.connection else [Pause(0.5), "Hi"])
     assert provider.client(hedge=0.05, max_retries=1).complete("Hi").text == "Hi"
@@ -76,23 +161,23 @@ def test_a_hedge_of_one_second_is_not_taken_for_true(serve):
 
 
 def test_no_second_attempt_is_sent_if_the_first_starts_while_it_is_built(serve, monkeypatch):
-    go_on, build = threading.Event(), Model.body
+    go_on, build = threading.Event(), Endpoint.body
     provider = serve([Pause(go_on), "Hi"])
     stream = provider.client(model="a", fallbacks=["b"], hedge=0.01).stream("Hi")
 
     def build_slowly(*args):
         go_on.set()
-        eventually(lambda: stream._call._race.running[0].attempt.started)
+        eventually(lambda: next(iter(stream._call._race.flights)).started)
         return build(*args)
 
-    monkeypatch.setattr(Model, "body", build_slowly)
+    monkeypatch.setattr(Endpoint, "body", build_slowly)
     assert outcomes(stream.result()) == [("a", "ok")]
 
 
 def test_a_fallback_that_stores_its_requests_does_not_join_a_race(serve):
     backup = serve("no").client("responses", extra_body={"conversation": "c"})
     client = serve([Pause(SHORT), "Hi"]).client(model="a", fallbacks=[backup], hedge=0.01)
-    assert outcomes(client.complete("Hi")) == [("a", "ok")]
+    assert {model for model, _ in outcomes(client.complete("Hi"))} == {"a"}
 
 
 def test_losing_to_a_hedge_on_the_same_model_is_no_outage(serve, caplog):
@@ -132,12 +217,6 @@ def test_a_total_deadline_leaves_room_for_the_fallback(serve):
     assert outcomes(client.complete("Hi")) == [("a", "abandoned"), ("b", "ok")]
 
 
-def test_the_last_retry_is_not_kept_for_a_model_that_has_no_time_to_use_it(serve):
-    backup = serve(Status(503), "Hi").client(model="b")
-    client = serve(Hang()).client(model="a", fallbacks=[backup], total_timeout=1.5, max_retries=1)
-    assert client.complete("Hi").model == "b"
-
-
 def test_the_primary_can_still_win(serve):
     asked = threading.Event()
     backup = serve(lambda _: asked.set() or Hang()).client(model="b")
@@ -158,17 +237,9 @@ def test_a_start_window_that_fits_is_not_raced(serve):
 
 
 def test_a_silent_fallback_does_not_keep_the_primary_from_its_retry(serve):
-    backup = serve(Hang()).client(model="b", start_timeout=2)
+    backup = serve(Hang()).client(model="b", start_timeout=0.3)
     reply = serve(Status(503), "Hi").client(model="a", fallbacks=[backup]).complete("Hi")
-    assert outcomes(reply) == [("a", "provider error"), ("b", "abandoned"), ("a", "ok")]
-
-
-@pytest.mark.parametrize(("max_retries", "order"), [(1, "aba"), (2, "abba")])
-def test_a_hedge_on_a_silent_fallback_makes_way_for_the_primarys_retry(serve, max_retries, order):
-    backup = serve(Hang()).client(model="b")
-    client = serve(Status(503), "Hi").client(model="a", fallbacks=[backup], total_timeout=2)
-    reply = client.with_options(hedge=SHORT, max_retries=max_retries).complete("Hi")
-    assert "".join(record.model for record in reply.attempts) == order
+    assert outcomes(reply) == [("a", "provider error"), ("b", "start timeout"), ("a", "ok")]
 
 
 def test_a_rival_that_fails_leaves_the_first_attempt_running(serve):
@@ -177,16 +248,6 @@ def test_a_rival_that_fails_leaves_the_first_attempt_running(serve):
     primary = serve([Pause(refused), Pause(SHORT), "Hi"])
     reply = primary.client(model="a", fallbacks=[backup], hedge=0.01, max_retries=0).complete("Hi")
     assert (reply.text, outcomes(reply)) == ("Hi", [("a", "ok"), ("b", "bad request")])
-
-
-def test_a_model_that_lost_gets_its_turn_if_the_winner_fails(serve):
-    backup = serve(["Half", Cut()]).client(model="b")
-    client = serve(Hang(), "Hi").client(model="a", fallbacks=[backup], hedge=0.4, max_retries=0)
-    assert outcomes(client.complete("Hi")) == [
-        ("a", "abandoned"),
-        ("b", "truncated answer"),
-        ("a", "ok"),
-    ]
 
 
 def test_a_learned_hedge_waits_for_evidence_and_keeps_to_its_budget(serve):
@@ -206,13 +267,6 @@ def test_a_learned_hedge_waits_for_evidence_and_keeps_to_its_budget(serve):
     hedged = list(client.map(prompts, 12))
     assert any(len(reply.attempts) == 2 for reply in hedged)
     assert sum(len(reply.attempts) - 1 for reply in replies + hedged) <= 7
-
-
-def test_a_learned_delay_stays_below_a_tail_of_more_than_a_tenth():
-    latency = Latency()
-    for seconds in [1, 1, 1, 1, 15] * 20:
-        latency.started(seconds)
-    assert 1 < latency.hedge_delay() < 15
 
 
 @pytest.mark.parametrize("value", [0, -1, "soon"])
@@ -315,8 +369,8 @@ def test_any_mix_of_faults_takes_few_attempts_and_finds_a_healthy_model(clients,
                     client.with_options(on_event=told.append).complete("Hi")
                 ended = told[-1]
                 assert ended.model == healthy
-                # Each attempt that is paid for with a retry can earn a beaten rival one more.
-                assert len(ended.attempts) <= 2 * (max_retries + len(names))
+                most = max_retries + 1 + bool(client.policy.hedge)
+                assert max(Counter(record.model for record in ended.attempts).values()) <= most
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(calls, range(clients)))

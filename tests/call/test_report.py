@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 import llmretry
-from llmretry.testing import Finish, Stall, Status
+from llmretry.testing import Cut, Finish, Stall, Status
 
 from ..support import both_modes, chunk, failure_of, sse
 
@@ -138,3 +138,36 @@ def test_no_debug_record_of_any_library_holds_the_answer(serve, caplog):
     serve("a private answer").client().complete("Hi")
     assert caplog.records
     assert not [record for record in caplog.records if "private" in record.getMessage()]
+
+
+@pytest.mark.parametrize("script", ["Hi", Status(400)], ids=repr)
+def test_an_exception_from_on_event_at_the_end_is_logged(serve, caplog, script):
+    client = serve(script).client(on_event=lambda event: event.type == "call_ended" and 1 / 0)
+    if script == "Hi":
+        assert client.complete("Hi").text == client.stream("Hi").result().text == "Hi"
+    else:
+        assert type(failure_of(client.complete, "Hi")) is llmretry.BadRequest
+    assert "ZeroDivisionError" in caplog.text
+
+
+PRICES = {"input": 1e6, "output": 2e6}
+
+
+def test_the_cost_covers_all_attempts_and_says_which_are_estimates(serve):
+    events = []
+    provider = serve(Status(503), ["12345678", Cut()], ["Hi", Finish("stop", 3, 4)])
+    reply = provider.client(prices=PRICES, on_event=events.append).complete("word " * 80)
+    refused, cut, whole = reply.attempts
+    assert (refused.cost, whole.cost, cut.estimate.output_tokens) == (0, 11, 2)
+    assert 100 < cut.estimate.input_tokens < 150
+    assert [record.estimated for record in reply.attempts] == [False, True, False]
+    assert reply.cost == events[-1].cost == 11 + cut.estimate.input_tokens + 4
+    assert pickle.loads(pickle.dumps(reply)).cost == reply.cost
+    json.dumps(reply.to_dict())
+
+
+def test_an_unknown_cost_is_none_and_prices_stay_with_their_model(serve):
+    client = serve(Status(503), "Hi").client(prices=PRICES, fallbacks=["b"])
+    assert client.complete("Hi").cost is None
+    assert client.complete("Hi").cost == 12
+    assert client.with_options(model="c").complete("Hi").cost is None

@@ -4,7 +4,7 @@ import pytest
 
 from llmretry.testing import Finish, Stall, Status
 
-from ..support import failure_of
+from ..support import failure_of, sse
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")
 trace = pytest.importorskip("opentelemetry.trace")
@@ -56,6 +56,7 @@ def test_an_error_marks_the_span_without_the_providers_words(serve, spans):
     failure_of(serve(Status(400, "private words")).client().complete, "Hi")
     [span] = spans()
     assert (span.status.is_ok, span.attributes["error.type"]) == (False, "BadRequest")
+    assert span.attributes["gen_ai.response.finish_reasons"] == ("error",)
     assert "private" not in span.to_json()
 
 
@@ -74,3 +75,16 @@ def test_nothing_is_sent_until_a_provider_is_set(serve):
     provider = serve("Hi")
     provider.client().complete("Hi")
     assert "traceparent" not in provider.requests[0].headers
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_span_has_the_completions_id_and_what_was_sent(serve, spans, streaming):
+    choice = {"delta" if streaming else "message": {"content": "Hi"}, "finish_reason": "stop"}
+    body = {"id": "chatcmpl-1", "choices": [choice]}
+    provider = serve(Status(200, sse(body) if streaming else body, {"x-request-id": "req-1"}))
+    provider.client(streaming=streaming, model="gpt-5").complete("Hi", reasoning=False)
+    attributes = spans()[0].attributes
+    assert attributes["gen_ai.response.id"] == "chatcmpl-1"
+    assert attributes["gen_ai.request.reasoning.level"] == "minimal"
+    for name in "gen_ai.request.stream", "gen_ai.response.time_to_first_chunk":
+        assert (name in attributes) == streaming

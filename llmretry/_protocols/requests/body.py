@@ -27,7 +27,7 @@ class LongBody:
 
     def __init__(self, outline: bytes, marker: bytes, strings: list[str]) -> None:
         self._between = outline.split(marker)
-        self._strings = strings
+        self.strings = strings
         #: The JSON with its long strings left empty.
         self.outline = b"".join(self._between)
         self._length = sum(map(len, self))
@@ -36,7 +36,7 @@ class LongBody:
         return self._length
 
     def __iter__(self) -> Iterator[bytes]:
-        for before, string in zip(self._between, [*self._strings, ""], strict=True):
+        for before, string in zip(self._between, [*self.strings, ""], strict=True):
             yield before
             for start in range(0, len(string), _SLICE):
                 yield to_json(string[start : start + _SLICE])[1:-1]

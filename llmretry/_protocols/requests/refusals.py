@@ -168,7 +168,7 @@ _ECHO_IN_TEXT = r"""(?s)['"](input|body)['"]: .*?(?=\{['"]type['"]: ['"]\w+['"],
 _LONGEST_COMPLAINT = 8192
 
 
-class Blame(NamedTuple):
+class RefusedChoice(NamedTuple):
     choice: str
     #: Whether the refusal holds for later requests too.
     is_lasting: bool
@@ -176,7 +176,7 @@ class Blame(NamedTuple):
 
 def blamed(
     said: str, model: str, chosen: Mapping[str, object], features: Collection[str]
-) -> Iterator[Blame]:
+) -> Iterator[RefusedChoice]:
     """The choices that an error's body refuses, the likeliest first.
 
     `chosen` has the form that was sent for each choice, and `features` is what the request uses.
@@ -188,19 +188,19 @@ def blamed(
         if refusal.unless and _says(complaint, refusal.unless):
             continue
         if refusal.proof is None:
-            yield Blame(choice, is_lasting=True)
+            yield RefusedChoice(choice, is_lasting=True)
         elif not _is_a_clash(complaint, features, refusal.features):
             is_lasting = _says(complaint, refusal.proof) and not _says(complaint, _FOR_NOW)
-            yield Blame(choice, is_lasting)
+            yield RefusedChoice(choice, is_lasting)
         elif not refusal.is_a_loss:
-            yield Blame(choice, is_lasting=False)
+            yield RefusedChoice(choice, is_lasting=False)
     if _says(complaint, _BARE):
         if "item_limits" in chosen:  # a choice only if the limits are large enough to be the cause
-            yield Blame("item_limits", is_lasting=True)
+            yield RefusedChoice("item_limits", is_lasting=True)
         if chosen.get("effort") in ("none", "minimal"):
-            yield Blame("effort", is_lasting=False)
+            yield RefusedChoice("effort", is_lasting=False)
         if "schema" in chosen:
-            yield Blame("schema", is_lasting=False)
+            yield RefusedChoice("schema", is_lasting=False)
 
 
 def _is_a_clash(complaint: str, features: Collection[str], own: Collection[str]) -> bool:

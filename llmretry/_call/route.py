@@ -1,0 +1,200 @@
+"""One model's part in one call: its retries, its start window, and what its attempts teach.
+
+Every time is handed in.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf
+from typing import NamedTuple
+
+from .._base.errors import LLMError, RequestTimeout, StartTimeout, TotalTimeout
+from .._base.policy import Policy, backoff
+from .._memory.gate import LOW_PATIENCE, Gate
+from .._memory.ledger import Demand
+from .blame import Blame, hint_of, is_too_long
+from .effects import Effects
+from .model import Model
+
+#: Seconds of silence after which another model is asked too. It is half of gunicorn's timeout.
+PATIENCE = 15.0
+#: How long a request on the half-price tier may wait in the provider's queue.
+FLEX_WINDOW = 900.0
+_TIMEOUTS_BEFORE_LONG_WINDOW = 2
+_STARTS_THAT_WIDEN = 8  # so many quick answers in a row give a wider window up again
+
+
+class Terms(NamedTuple):
+    """What the rules need to know of a request."""
+
+    effects: Effects = Effects.NONE
+    #: Whether the model is expected to reason without a sign of it.
+    is_silent: bool = False
+    is_flex: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Sent:
+    """One attempt, as the rules see it."""
+
+    number: int
+    route: "Route"
+    terms: Terms
+    gate: Gate
+    at: float
+    #: The deadlines that it is under.
+    policy: Policy
+    #: When its silence has lasted too long, unless its model is found down before that.
+    overdue_at: float
+    has_begun: bool = False
+    is_overdue: bool = False
+    is_hedged: bool = False
+
+    @property
+    def window(self) -> float:
+        """The time that it has to begin in."""
+        policy = self.policy
+        return (policy.start_timeout if self.route.streams else policy.request_timeout) or inf
+
+    def outlive_call(self, hang_up: Callable[[], None], now: float) -> bool:
+        """Whether it may stay after its call, in place of any earlier attempt on its model.
+
+        An old attempt shows how slow a model is, and a new one that it is back. So each keeps the
+        one place for half of its window.
+        """
+        return self.route.known.model.keep_leftover(self.at + self.window / 2, hang_up, now)
+
+
+class Route:
+    def __init__(self, model: Model) -> None:
+        self.model, self.rank, self.streams = model, model.rank, model.streaming
+        self.known = model.known
+        #: These two come with its request, which is not built before it is needed.
+        self.terms: Terms | None = None
+        self.demand: Callable[[], Demand] = lambda: Demand(0)
+        #: Its way past the limits, for the attempt that is to come or else for the latest.
+        self.gate: Gate | None = None
+        self.is_at_gate = False
+        self.attempts_left = model.policy.max_retries + 1
+        self.may_hedge = True
+        self.is_dropped = False
+        #: When its backoff, or its server's hint, ends.
+        self.ready_at = 0.0
+        self.last_error: LLMError | None = None
+        #: When it was last refused by a rate limit, if that was its latest failure.
+        self.limited_at: float | None = None
+        #: How often it has failed in this call. Low priority does not count a rate limit.
+        self.faults = 0
+        self._failures = self._free_refusals = self._timeouts = 0
+        self._had_long_window = False
+
+    def send(
+        self, number: int, now: float, total_due: float, *, is_low: bool, is_probe: bool
+    ) -> Sent:
+        assert self.terms is not None and self.gate is not None
+        terms, model, health = self.terms, self.model, self.known.health.value
+        policy, patience = model.policy, inf
+        if not self.streams:
+            if terms.is_flex and "request_timeout" not in model.settings:
+                policy = replace(policy, request_timeout=FLEX_WINDOW)
+        elif "start_timeout" in model.settings:
+            pass
+        elif terms.is_flex:
+            policy = replace(policy, start_timeout=FLEX_WINDOW)
+        elif terms.is_silent:
+            policy = replace(policy, start_timeout=policy.idle_timeout)
+        else:
+            timeouts = 0 if is_probe else health.timeouts  # nobody waits for a probe
+            policy = self._widened(policy, health.starts[:_STARTS_THAT_WIDEN], timeouts)
+            if not is_low:
+                patience = max(PATIENCE, 2 * max(health.starts, default=0))
+        self.attempts_left -= 1
+        self.is_at_gate = False
+        overdue_at = now + min(patience, (total_due - now) / 2)
+        return Sent(number, self, terms, self.gate, now, policy, overdue_at)
+
+    def _widened(self, policy: Policy, starts: tuple[float, ...], timeouts: int) -> Policy:
+        """A model that has been slow gets twice as long. One that may be slow gets one long try."""
+        usual, slowest = policy.start_timeout or inf, max(starts, default=0)
+        wanted = 2 * slowest if slowest > usual else 0
+        # The call's own count stands, as a quick answer to another prompt resets the shared one.
+        timeouts = max(self._timeouts, timeouts)
+        if timeouts >= _TIMEOUTS_BEFORE_LONG_WINDOW and not self._had_long_window:
+            wanted, self._had_long_window = inf, True
+        if wanted <= usual:
+            return policy
+        widest = policy.idle_timeout or Policy().idle_timeout or 0
+        return replace(policy, start_timeout=max(min(wanted, widest), usual))
+
+    def plan_retry(
+        self, error: LLMError, blame: Blame, now: float, low_since: float | None
+    ) -> None:
+        """Back off, or drop the model. A call of low priority has been going `low_since` then."""
+        policy, hint = self.model.policy, hint_of(error)
+        last, self.limited_at = self.limited_at, now if blame is Blame.LIMIT else None
+        self.faults += blame is not Blame.LIMIT or low_since is None
+        if not error.transient or is_too_long(hint, policy):
+            self.is_dropped = True
+            return
+        # While other calls get through, a 429 only means that it is not yet this call's turn.
+        if (
+            self.limited_at is not None
+            and low_since is not None
+            and now < low_since + LOW_PATIENCE
+            and self.known.answered_at > (last or low_since)
+        ):
+            self.attempts_left += 1
+            failures = self._free_refusals = self._free_refusals + 1
+        else:
+            failures = self._failures = self._failures + 1
+        # A hint of zero is a wait that was rounded down, and would spend every retry at once.
+        self.ready_at = max(self.ready_at, now + (hint or backoff(policy, failures)))
+
+    def leave_gate(self) -> None:
+        if self.is_at_gate and self.gate:
+            self.is_at_gate = False
+            self.gate.leave()
+
+    # What its attempts teach. A flex request's wait and refusals are the normal life of that tier.
+
+    def learn_of_beginning(self, sent: Sent, now: float) -> None:
+        sent.has_begun, self._timeouts = True, 0
+        health, key_health, at = self.known.health, self.known.key_health, sent.at
+        streamed = None if sent.terms.is_flex else self.streams
+        is_news = health.value.down or health.value.timeouts or now - at > PATIENCE / 2
+        health.change(lambda each: each.began(at, now, streamed=streamed), routine=not is_news)
+        if key_health.value.down:
+            key_health.change(lambda each: each.began(at, now, streamed=None))
+
+    def learn_of_answer(self) -> None:
+        for cell in self.known.health, self.known.key_health:
+            if cell.value.failures:
+                cell.change(lambda each: each.succeeded())
+
+    def learn_of_silence(self, sent: Sent, now: float) -> None:
+        sent.is_overdue, at, streams = True, sent.at, self.streams
+        if not sent.terms.is_flex:
+            self.known.health.change(lambda each: each.overdue(at, now, streamed=streams))
+
+    def learn_of_failure(self, sent: Sent, error: LLMError, blame: Blame, now: float) -> None:
+        at, hint, reason = sent.at, hint_of(error), error.reason
+        self._timeouts = self._timeouts + 1 if isinstance(error, StartTimeout) else 0
+        if sent.terms.is_flex and error.transient:
+            return
+        if blame is Blame.LIMIT and error.transient:
+            sent.gate.refused(now, hint, retrying=self.attempts_left > 0)
+        elif blame is Blame.KEY:
+            self.known.key_health.change(lambda each: each.failed(at, now, reason, hint))
+        elif blame is Blame.SERVER:
+            if not sent.has_begun and isinstance(
+                error, StartTimeout | RequestTimeout | TotalTimeout
+            ):
+                self.learn_of_silence(sent, now)
+                if isinstance(error, TotalTimeout):  # the model may have been given very little
+                    return
+            counts, breaks = bool(self._timeouts) and not self._had_long_window, sent.has_begun
+            self.known.health.change(
+                lambda each: each.failed(
+                    at, now, reason, hint, breaks=breaks, timeouts=counts * (each.timeouts + 1)
+                )
+            )
