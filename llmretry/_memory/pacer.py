@@ -145,7 +145,8 @@ class _Cap:
 
     def explains(self, turn: "Turn", now: float, in_flight: int) -> bool:
         """Learn from a refusal if it was for one request too many, and say whether it was."""
-        is_record = turn.crowd > max(self.accepted_crowds, default=1)
+        # A request that was sent just after it may have overtaken it.
+        is_record = max(turn.crowd, in_flight + 1) > max(self.accepted_crowds, default=1)
         if not in_flight or not (turn.tests_cap or (is_record and not turn.is_retry)):
             return False
         is_repeated, self._size_found = in_flight == self._size_found, in_flight
@@ -257,7 +258,7 @@ class Turn:
     def refused(self, now: float, hint: float | None, policy: Policy, *, retrying: bool) -> None:
         """The server answered with a 429 at `now`."""
         # Without a hint, calls pause no longer than their settings would let them back off.
-        longest = hint or (longest_backoff(policy, _SAMPLE) if retrying else 0)
+        longest = hint or min(longest_backoff(policy, _SAMPLE) if retrying else 0, _LONGEST)
         with self._pacer._lock:
             self._pacer._learn(self, now, hint or 0, longest)
 

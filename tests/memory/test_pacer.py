@@ -275,6 +275,20 @@ def test_a_rate_is_measured_from_the_first_request_whatever_the_clock_reads():
     assert late.threads(80).seconds - 1000 == pytest.approx(early.threads(80).seconds, abs=0.05)
 
 
+def test_a_request_that_was_overtaken_still_shows_a_cap():
+    pacer = Pacer()
+    overtaken, *_in_flight = (sent(pacer, 0) for _ in range(3))
+    refuse(overtaken, 0.01, 1)
+    refuse(sent(pacer, 0.03), 0.04, 1)
+    queued(pacer, 0.1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_retries_soon_find_that_a_window_has_opened(seed):
+    run = Simulation(Window(15, 60), 2, hints=False, low=True, spread=0.5, trip=0.05, seed=seed)
+    assert run.map(75, 8).seconds < 280
+
+
 def test_no_pause_is_longer_than_its_hint():
     assert max(pause_with_tests_refused(paused(hint=1), 30, 1)) == pytest.approx(1)
 
