@@ -1,14 +1,18 @@
-"""A client's prompt as a question: its body for each model, and how a failed one is mended."""
+"""A client's prompt as a question: its body for each model, and what is sent next."""
 
+from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 
 from .._attempt.attempt import Attempt
-from .._base.errors import BadRequest, ConfigError, InvalidOutput, LLMError
+from .._base.errors import BadRequest, ConfigError, InvalidOutput, LLMError, TotalTimeout
 from .._base.reply import Reply
 from .._http.request import HttpRequest
 from .._memory.ledger import Demand
 from .._protocols.failures.reports import is_filtered
-from .._protocols.replies.reader import ResponseReader
+from .._protocols.replies.endings import Ending
+from .._protocols.replies.legs import Legs, with_leg
+from .._protocols.replies.reader import Reader, ResponseReader
 from .._protocols.requests.body import reasoning_level
 from .._protocols.requests.forms import ONCE
 from .._protocols.requests.request import Request
@@ -53,12 +57,21 @@ class Asked(ModelRequest):
             self.terms = self.terms._replace(effects=effects_of(request.extra_body, request.tools))
         self._may_renew = True
         self._demand: Demand | None = None
+        self._legs: Legs | None = None  # those before this request, if its answer takes several
+        self._first_body = self.body  # made-up ids of tool calls come from it, in every leg
+        self._streams_to_caller = False
 
     def outgoing(self) -> HttpRequest:
         return self.model.endpoint.outgoing(self.request, self.body, self.model.streaming)
 
     def reader(self, *, collect_events: bool) -> ResponseReader:
-        return self.model.endpoint.reader(self.request, self.body, collect_events=collect_events)
+        self._streams_to_caller = collect_events and self.model.streaming
+        reader = self._new_reader(collect_events)
+        reader.take()  # the earlier legs' output is not this attempt's
+        return reader
+
+    def earlier_output(self) -> Sequence[object]:
+        return self._new_reader(collect_events=True).take()
 
     def demand(self) -> Demand:
         self._demand = self._demand or self.model.demand(self.body)
@@ -68,6 +81,8 @@ class Asked(ModelRequest):
         if self._refused:  # this answer is the proof that those forms were the trouble
             lasting = frozenset(name for name in self._refused if not name.startswith(ONCE))
             self.model.known.remember_refused(self.model.endpoint.protocol_name, lasting)
+        if self._legs:  # a copy, since the attempt's record keeps its own usage
+            reply = replace(reply, usage=self._legs.usage + reply.usage)
         if self.request.output and not reply.tool_calls:
             try:
                 reply.parsed = self.request.output.validate(reply, attempt.reader.answer())
@@ -76,17 +91,27 @@ class Asked(ModelRequest):
                 raise
         return reply
 
+    def next_leg(self, attempt: Attempt) -> "Asked | None":
+        reader = attempt.reader
+        has_more = isinstance(reader, Reader) and reader.builder.ending is Ending.CONTINUE
+        return self._from_checkpoint(attempt) if has_more else None
+
     def replacement(self, error: LLMError, attempt: Attempt) -> "Asked | None":
-        """With a correction, a new credential, or another form of something that we chose."""
+        """With a correction, a checkpoint, a new credential, or another form that we may choose."""
         request, endpoint = self.request, self.model.endpoint
+        was_cut = error.transient and not isinstance(error, TotalTimeout)
         if isinstance(error, InvalidOutput):
             if request.reask and error.partial and not error.partial.output_limited:
                 return self._changed(request.reasked(error.partial, error), self._refused)
+        elif was_cut and (leg := self._from_checkpoint(attempt)):
+            return leg
+        elif self._legs and attempt.started is not None:
+            return None  # the same leg again would repeat its output
         elif self._may_renew and endpoint.renew(error):
             renewed = copy(self)
             renewed._may_renew = False
             return renewed
-        elif isinstance(error, BadRequest) and not is_filtered(error):
+        elif isinstance(error, BadRequest) and not (self._legs or is_filtered(error)):
             said = attempt.error_body[:16384].decode(errors="replace") or str(error)
             form = endpoint.refused_form(said, request, self.model.streaming, self._refused)
             if form and form not in self._refused:
@@ -103,6 +128,27 @@ class Asked(ModelRequest):
             "gen_ai.request.reasoning.level": reasoning_level(self.body),
             "gen_ai.output.type": "json" if request.output else None,
         }
+
+    def _new_reader(self, collect_events: bool) -> ResponseReader:
+        endpoint = self.model.endpoint
+        reader = endpoint.reader(self.request, self._first_body, collect_events=collect_events)
+        if self._legs and isinstance(reader, Reader):
+            reader.go_on_from(self._legs.latest)
+        return reader
+
+    def _from_checkpoint(self, attempt: Attempt) -> "Asked | None":
+        """The request that goes on from this attempt's checkpoint, if it has one of use."""
+        reader, request, model = attempt.reader, self.request, self.model
+        if not isinstance(reader, Reader):
+            return None
+        end = reader.checkpoint(may_drop_output=not self._streams_to_caller)
+        if not (end and (legs := with_leg(self._legs, end, attempt.reply_so_far().usage))):
+            return None
+        leg = copy(self)
+        leg.goes_on, leg._legs, leg._may_renew = True, legs, True
+        request = request.with_extra_body({**request.extra_body, **end.fields})
+        leg.body = model.endpoint.body(request, model.streaming, self._refused)
+        return leg
 
     def _changed(self, request: Request, refused: frozenset[str]) -> "Asked":
         asked = Asked(self.model, request, refused)

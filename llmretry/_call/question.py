@@ -5,7 +5,7 @@ the requests of a Batch API.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from .._attempt.attempt import Attempt
 from .._base.cancel import CancelToken
@@ -44,6 +44,14 @@ class ModelRequest(ABC):
     def replacement(self, error: LLMError, attempt: Attempt) -> "ModelRequest | None":
         """Another request that mends this failure. It goes at once, and is no retry."""
         return None
+
+    def next_leg(self, attempt: Attempt) -> "ModelRequest | None":
+        """The request for the rest, if the server ended this response and said that it has more."""
+        return None
+
+    def earlier_output(self) -> Sequence[object]:
+        """The output that this request `goes_on` from, for a caller who does not have it."""
+        return ()
 
     def span_attributes(self) -> Mapping[str, object]:
         return {}

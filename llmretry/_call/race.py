@@ -169,13 +169,16 @@ class Race:
             )
         )
 
-    def _show(self, flight: Flight) -> None:
+    def _show(self, flight: Flight, *, is_whole: bool = False) -> None:
         """Give the caller what the winner has written so far."""
         self.deciding = flight
-        if not flight.backlog:
+        goes_on = flight.request.goes_on and self._deliver
+        if not (flight.backlog or (goes_on and is_whole)):
             return
         if not flight.is_shown:
             self._take_back_unless_continued_by(flight)
+            if goes_on and self._shown is None:
+                self.outbox += flight.request.earlier_output()
             flight.is_shown, self._shown, self.flowing = True, flight, flight.attempt
             if not self._restart:
                 self._abandon(self.routing.commit())
@@ -215,14 +218,33 @@ class Race:
                 self._abandon(routing.answered(sent))
                 self._retire(flight, "ok", outcome)
                 flight.backlog += attempt.reader.take()  # a plain answer's, held until it was whole
-                self._show(flight)
+                self._show(flight, is_whole=True)
                 self.reply = reply
                 return
+        elif leg := flight.request.next_leg(attempt):
+            self._go_on(flight, leg, outcome)
+            return
         self._retire(flight, outcome.reason, outcome)
         try:
             self._recover(flight, flight.explained(outcome))
         finally:
             sent.gate.leave_turn()  # last, as the pacer must first hear of a 429
+
+    def _go_on(self, flight: Flight, leg: ModelRequest, ending: LLMError) -> None:
+        """Plan the next leg of an answer. The one that has ended is no failure."""
+        attempt, sent = flight.attempt, flight.sent
+        sent.gate.settle(attempt.reply_so_far().usage, clock.now())
+        sent.gate.leave_turn()
+        self._retire(flight, "ok")
+        self._follow(flight, leg, ending)
+
+    def _follow(self, flight: Flight, request: ModelRequest, error: LLMError) -> None:
+        """Have `request` follow `flight` on its model, at once and with no retry."""
+        route = flight.sent.route
+        if request.goes_on and self._shown and self._shown.sent.route is route:
+            self.outbox += flight.attempt.reader.take()  # whitespace alone is not yet handed over
+        self._prepare(route, request)
+        self.routing.mended(flight.sent, error)
 
     def _recover(self, flight: Flight, error: LLMError) -> None:
         """Plan what follows a failure, or raise it if nothing may."""
@@ -237,8 +259,7 @@ class Race:
         if mended and is_final and not mended.goes_on:
             mended = None
         if mended:
-            self._prepare(sent.route, mended)
-            routing.mended(sent, error)
+            self._follow(flight, mended, error)
         elif routing.failed(sent, error, flight.blame(error), now, final=is_final):
             if self.may_race:
                 log_health(sent.route)
