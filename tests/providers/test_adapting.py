@@ -127,6 +127,10 @@ REFUSALS = [
         *("thinking.type: Input should be 'enabled' or 'disabled'", "budget_tokens"),
     ),
     (
+        *("anthropic", "m", {"reasoning": True}, '"adaptive"'),
+        *("Input tag 'adaptive' does not match any of the expected tags", "budget_tokens"),
+    ),
+    (
         *("anthropic", "m", {"reasoning": True}, '"effort"'),
         *("output_config.effort: Extra inputs are not permitted", "budget_tokens"),
     ),
@@ -340,3 +344,12 @@ def test_only_the_refused_signatures_are_left_out(serve, protocol, words):
     key = {"anthropic": "messages", "responses": "input", "gemini": "contents"}[protocol]
     resent, following = (request.json[key] for request in provider.requests[2:4])
     assert following[: len(resent)] == resent
+
+
+def test_a_form_that_may_be_taken_from_others_is_avoided_in_one_call_only(serve):
+    provider = serve(refusal("Request contains an invalid argument."), "Hi")
+    client = provider.client("gemini", model="m", max_retries=0)
+    for _ in range(2):
+        client.complete("Hi", reasoning=False)
+    first, resent, later = (request.json for request in provider.requests)
+    assert first == later != resent

@@ -317,3 +317,23 @@ def test_files_and_mappings_that_name_each_other_are_read_once(tmp_path):
 def test_a_fault_in_another_provider_says_where_it_is(load, more, words):
     with pytest.raises(ConfigError, match=words):
         load(more)
+
+
+def test_a_provider_written_in_place_has_its_own_address_and_key(serve, load, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", "other")
+    first, other = serve(Status(500)), serve("Hi")
+    entry = f"{{base_url: '{other.url}', model: n, api_key_env: OTHER_KEY, name: west}}"
+    client = load(f"headers: {{X-Team: a}}\nfallbacks: [{entry}]", first.url, max_retries=0)
+    assert client.complete("Hi").model == "n"
+    headers = other.requests[0].headers
+    assert (headers["authorization"], "x-team" in headers) == ("Bearer other", False)
+
+
+def test_every_key_of_the_third_version_is_an_option_of_the_client(monkeypatch, tmp_path):
+    for variable in "EAST_KEY", "WEST_KEY", "GATEWAY_KEY", "ANTHROPIC_API_KEY":
+        monkeypatch.setenv(variable, "key")
+    for name in "provider-2.yaml", "provider-3.yaml":
+        shutil.copy(STORED / name, tmp_path)
+    with Client.from_config(tmp_path / "provider-3.yaml") as client:
+        models = [row["model"] for row in client.status()]
+    assert models == ["large", "large", "small", "claude-sonnet-5-5", "deepseek-chat"]
