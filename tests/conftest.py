@@ -18,6 +18,7 @@ from .leaks import descriptors, our_threads
 from .support import eventually
 
 OUTSIDE = r"_proxy$|_api_key$|^(openai|anthropic|azure|google|gemini|aws|cloud_ml|otel|ssl_cert)_"
+OUTSIDE += "|^llmretry_memory$"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

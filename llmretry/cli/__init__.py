@@ -6,10 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from .. import LLMError, __version__
-from . import _ask, _batch, _config, _demo
+from . import _ask, _batch, _config, _demo, _drain, _status
 from ._terminal import FAILED, INTERRUPTED, OK, exit_code_for, say_error
 
 __all__ = ["main"]
+
+_COMMANDS = {
+    "ask": _ask,
+    "batch": _batch,
+    "status": _status,
+    "drain": _drain,
+    "config": _config,
+    "demo": _demo,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"llmretry {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in {"ask": _ask, "batch": _batch, "config": _config, "demo": _demo}.items():
+    for name, command in _COMMANDS.items():
         # With abbreviations, --api-key SECRET would be taken for --api-key-env, and then echoed.
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

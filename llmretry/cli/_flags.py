@@ -1,4 +1,4 @@
-"""The flags that choose a model and its limits, which ``ask`` and ``batch`` share."""
+"""The flags that several commands share: those that choose a model, and those for a memory."""
 
 import argparse
 import json
@@ -8,16 +8,21 @@ from typing import Any, get_args
 from .. import Client, ConfigError, Policy
 from .._base.policy import POLICY_FIELDS
 from .._jobs.inputs.template import read_text
+from .._memory.memory import VARIABLE, Memory, memory_at
 from .._protocols.base import ProtocolName
 from .._protocols.requests.request import Effort
 from .._protocols.schemas.schema import shape_of
 from .._providers.keys import EnvironmentKey
 
-_CLIENT_FLAGS = ("model", "protocol", "base_url", "fallbacks", "streaming", *POLICY_FIELDS)
+_CLIENT_FLAGS = (
+    *("model", "protocol", "base_url", "streaming", "name", "memory"),
+    *("requests_per_minute", "tokens_per_minute", "priority", *POLICY_FIELDS),
+)
 _REQUEST_FLAGS = (
     *("system", "max_tokens", "temperature", "top_p", "stop", "seed"),
     *("reasoning", "reask", "flex"),
 )
+_MEMORY_HELP = f"a directory or a redis:// URL that processes share; default: ${VARIABLE}"
 
 
 def seconds(text: str) -> float | None:
@@ -32,7 +37,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key-env", metavar="NAME", help="the environment variable that holds the key")
     add("--api-key", help=argparse.SUPPRESS)
     add("--config", metavar="FILE", help="a provider file")
-    add("--fallback", dest="fallbacks", action="append", metavar="MODEL", help="may be repeated")
+    for kind in "fallback", "replica":
+        words = "a model or a provider file; may be repeated"
+        add(f"--{kind}", dest=f"{kind}s", action="append", metavar="MODEL", help=words)
+    add("--name", help="labels the model in attempts, logs and status")
+    add("--prices", metavar="input=P,output=P", help="for a million tokens; also cached=P")
     add("--no-streaming", dest="streaming", action="store_false", help="send plain JSON requests")
 
     add = parser.add_argument_group("request", argument_default=argparse.SUPPRESS).add_argument
@@ -47,8 +56,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--reask", type=int, metavar="N", help="send an invalid answer back up to N times")
     add("--flex", action="store_true", help="use the provider's slower half-price tier")
 
+    add = parser.add_argument_group("rate limits", argument_default=argparse.SUPPRESS).add_argument
+    add("--requests-per-minute", type=float, metavar="N", help="a limit to keep to")
+    add("--tokens-per-minute", type=float, metavar="N", help="the same, for input and output")
+    add("--priority", choices=("normal", "low"), help="low leaves room for others, as in batch")
+    add("--memory", metavar="PLACE", help=_MEMORY_HELP)
+
     limits = parser.add_argument_group(
-        "limits", "In seconds. 'none' switches a deadline off.", argument_default=argparse.SUPPRESS
+        "deadlines", "In seconds. 'none' switches one off.", argument_default=argparse.SUPPRESS
     )
     limits.add_argument(
         "--hedge",
@@ -81,11 +96,47 @@ def client_from(arguments: argparse.Namespace, **options: Any) -> Client:
         )
     if variable:
         options["api_key"] = EnvironmentKey(variable)
+    if "prices" in given:
+        options["prices"] = _prices_in(given["prices"])
+    for name in given.keys() & {"fallbacks", "replicas"}:
+        options[name] = [_model_or_file(each) for each in given[name]]
     if "config" in given:
         return Client.from_config(given["config"], **options)
     if "model" not in given:
         raise ConfigError("Name a model with -m PROVIDER:MODEL, or give --config FILE.")
     return Client(**options)
+
+
+def _model_or_file(given: str) -> Client | str:
+    is_file = given.lower().endswith((".yaml", ".yml", ".json"))
+    return Client.from_config(given) if is_file else given
+
+
+def _prices_in(text: str) -> object:
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        pairs = (pair.partition("=") for pair in text.split(","))
+        return {name.strip(): float(price) for name, _, price in pairs}
+    except (ValueError, RecursionError):
+        raise ConfigError("--prices must be such as input=1.25,output=10, or JSON.") from None
+
+
+def add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--memory", metavar="PLACE", help=_MEMORY_HELP)
+    parser.add_argument("--config", metavar="FILE", help="a provider file that names the memory")
+
+
+def memory_from(arguments: argparse.Namespace) -> Memory:
+    place = arguments.memory
+    if place is None and arguments.config:
+        from .._providers.files import load  # slow to import
+
+        place = load(arguments.config).resolve({"api_key": ""})[1].get("memory")
+    memory = memory_at(place)
+    if memory.place is None:
+        raise ConfigError(f"Name the memory that your processes share, by --memory or {VARIABLE}.")
+    return memory
 
 
 def request_from(arguments: argparse.Namespace) -> dict[str, Any]:
