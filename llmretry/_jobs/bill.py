@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from .._base.errors import ConfigError, LLMError
-from .._base.reply import Reply, Usage, usage_of
+from .._base.reply import Reply, Usage, cost_of
 from .._call.model import Model
-from .._providers.prices import known_prices
+from .._protocols.requests.estimate import estimate_tokens
+from .._providers.prices import Prices
 from .inputs.checked import InputRow, Spool
 from .journal import Journal
 from .report import BatchReport, Stop, money, tokens
@@ -18,8 +19,8 @@ from .settings import Settings, tokens_written
 
 # An estimate builds the requests of at most this many rows, and reads this many stored answers.
 _SAMPLE = 2000
-# How many tokens an answer is taken to have, with no stored answer and no max_tokens to go by.
-_USUAL_ANSWER = 300
+#: How many tokens an answer is taken to have, with no stored answer and no max_tokens to go by.
+USUAL_ANSWER = 300
 
 
 class Forecast(NamedTuple):
@@ -33,8 +34,11 @@ class Forecast(NamedTuple):
         return f"about {tokens(self.usage)} ({self.basis}), {price}"
 
 
-class _Amount(NamedTuple):
-    tokens: float
+class _Booking(NamedTuple):
+    """What is set aside for a call in flight."""
+
+    estimated_input: int
+    tokens: int
     cost: float
 
 
@@ -51,71 +55,65 @@ class Bill:
     ) -> None:
         self._models, self._settings, self.report = models, settings, report
         self._token_budget, self._max_cost = token_budget, max_cost
+        self._prices: list[Prices] = []
         for model in models if max_cost is not None else ():
-            if known_prices(model.endpoint) is None:
+            if model.prices is None:
                 raise ConfigError(
                     f"max_cost needs the prices of {model.endpoint.model}. Give them to its client "
                     "as prices= (--prices), or install llmretry[prices] if they are list prices."
                 )
-        self._spent_tokens = 0
-        #: For each row in flight: its estimated input tokens, and what is set aside for it.
-        self._booked: dict[int, tuple[int, _Amount]] = {}
-        self._in_flight = _Amount(0, 0)
+            self._prices.append(model.prices)
+        self._has_budget = token_budget is not None or max_cost is not None
+        self._spent_tokens, self._spent_cost = 0, 0.0
+        self._booked: dict[int, _Booking] = {}
         #: The most that a call's input has been above its estimate, and the longest output.
         self._excess = self._longest = 0
-        #: Whether to wait for one call's end before starting more, to learn what a call costs.
-        self.is_guessing = self._has_budget
+        self._examples = 0
 
     @property
-    def _has_budget(self) -> bool:
-        return self._token_budget is not None or self._max_cost is not None
+    def has_room(self) -> bool:
+        """Under a budget, no more calls are in flight than have shown what a call costs."""
+        return len(self._booked) < max(self._examples, 1)
 
-    def book(self, place: int, row: InputRow, *, half_price: bool = False) -> Stop | None:
+    def book(self, place: int, row: InputRow) -> Stop | None:
         """Set aside the most that a row should cost, or name the budget that forbids it."""
         if not self._has_budget:
             return None
-        estimate, cap = self._input_tokens(row), self._settings.request.max_tokens
-        output = cap or self._longest or _USUAL_ANSWER
-        most = self._amount(estimate + self._excess, output, half_price)
+        estimate, others = self._input_tokens(row), self._booked.values()
+        most = self._booking(estimate, max(self._settings.request.max_tokens or 0, self._longest))
         # If a call alone needed room for all of max_tokens, a small budget would buy nothing.
-        needed = (
-            most
-            if self._booked
-            else self._amount(estimate + self._excess, self._longest, half_price)
-        )
-        tokens = self._spent_tokens + self._in_flight.tokens + needed.tokens
-        if self._token_budget is not None and tokens > self._token_budget:
+        needed = most if others else self._booking(estimate, self._longest)
+        all_tokens = self._spent_tokens + sum(each.tokens for each in others) + needed.tokens
+        if self._token_budget is not None and all_tokens > self._token_budget:
             return "token_budget"
-        cost = (self.report.cost or 0) + self._in_flight.cost + needed.cost
+        cost = self._spent_cost + sum(each.cost for each in others) + needed.cost
         if self._max_cost is not None and round(cost, 12) > self._max_cost:
             return "max_cost"
-        self._booked[place] = estimate, most
-        self._in_flight = _Amount(*(a + b for a, b in zip(self._in_flight, most, strict=True)))
+        self._booked[place] = most
         return None
 
     def count(self, place: int | None, result: Reply | LLMError) -> None:
         """Put what a call used in the report, in place of what was set aside for it."""
-        report = self.report
+        report, cost = self.report, cost_of(result.attempts)
+        read = written = 0
         for attempt in result.attempts:
             before = report.usage_by_model.get(attempt.model, Usage())
             report.usage_by_model[attempt.model] = before + attempt.usage
-        usage = usage_of(result.attempts)
-        report.usage += usage
-        if result.attempts:
-            report.cost = None
-        if place is None or place not in self._booked:
-            return
-        estimate, booked = self._booked.pop(place)
-        self._in_flight = _Amount(*(a - b for a, b in zip(self._in_flight, booked, strict=True)))
-        reply = result if isinstance(result, Reply) else result.partial
-        read = usage.input_tokens or (estimate if reply else 0)
-        written = usage.output_tokens or (len(reply.text + reply.reasoning) // 4 if reply else 0)
+            report.usage += attempt.usage
+            report.estimated |= attempt.estimated
+            billed = attempt.estimate or attempt.usage
+            read, written = read + (billed.input_tokens or 0), written + (billed.output_tokens or 0)
+        report.cost = None if cost is None or report.cost is None else report.cost + cost
         self._spent_tokens += read + written
-        self._excess, self._longest = (
-            max(self._excess, read - estimate),
-            max(self._longest, written),
-        )
-        self.is_guessing &= reply is None
+        self._spent_cost += cost or 0
+        if place is not None and (booking := self._booked.pop(place, None)):
+            self._excess = max(self._excess, read - booking.estimated_input)
+            self._longest = max(self._longest, written)
+            self._examples += written > 0
+
+    def assume_spent(self, spent_tokens: int, cost: float) -> None:
+        """Count the budgets on from these amounts, which may include those of earlier runs."""
+        self._spent_tokens, self._spent_cost = spent_tokens, cost
 
     def forecast(
         self, rows: Spool, places: Sequence[int], journal: Journal, *, half_price: bool = False
@@ -129,10 +127,10 @@ class Bill:
         elif cap:
             output, basis = cap, "if every answer reaches max_tokens"
         else:
-            output, basis = _USUAL_ANSWER, f"if an answer has {_USUAL_ANSWER}"
+            output, basis = USUAL_ANSWER, f"if an answer has {USUAL_ANSWER}"
         sample = random.Random(0).sample(places, min(len(places), _SAMPLE))
         inputs = [self._input_tokens(rows[place]) for place in sample]
-        scale, prices = len(places) / max(len(sample), 1), known_prices(self._models[0].endpoint)
+        scale, prices = len(places) / max(len(sample), 1), self._models[0].prices
         is_half = half_price or self._settings.request.flex
         costs = (
             (prices and prices.cost(Usage(n, output), half_price=is_half)) or 0 for n in inputs
@@ -142,17 +140,12 @@ class Bill:
 
     def _input_tokens(self, row: InputRow) -> int:
         try:
-            return len(self._models[0].body(self._settings.request_of(row))) // 4
+            return estimate_tokens(self._models[0].body(self._settings.request_of(row)))
         except ConfigError:  # the row will fail without being sent
             return 0
 
-    def _amount(self, read: int, written: int, half_price: bool) -> _Amount:
+    def _booking(self, estimated_input: int, output: int) -> _Booking:
         """At the dearest model's prices, as any of them may answer."""
-        usage, is_half = Usage(read, written), half_price or self._settings.request.flex
-        models = () if self._max_cost is None else self._models[: 1 if half_price else None]
-        costs = (
-            p.cost(usage, half_price=is_half) or 0
-            for m in models
-            if (p := known_prices(m.endpoint))
-        )
-        return _Amount(read + written, max(costs, default=0))
+        read, is_flex = estimated_input + self._excess, self._settings.request.flex
+        costs = (each.cost(Usage(read, output), half_price=is_flex) or 0 for each in self._prices)
+        return _Booking(estimated_input, read + output, max(costs, default=0))

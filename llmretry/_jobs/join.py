@@ -151,14 +151,15 @@ class Join:
     def _answer_in(self, held: Entry, row: InputRow) -> Entry | None:
         """An answer that was paid for and rejected, if the validator has come to accept it."""
         failure, shape = json.loads(held.record), self._settings.request.output
-        if not (shape and self._settings.has_validator and failure["error"] == "InvalidOutput"):
+        was_whole = (failure["error"], failure["finish_reason"]) == ("InvalidOutput", "stop")
+        if not (shape and self._settings.has_validator and was_whole):
             return None
         known: Json = {"tool_calls": [], "max_tokens": self._settings.request.max_tokens}
         known["answered_at"] = failure.get("failed_at")
         answer = validated(
             {name: known.get(name, failure.get(name)) for name in ANSWER_FIELDS}, shape
         )
-        if answer is None or self._settings.could_go_further(answer):
+        if answer is None:
             return None
         fingerprint = self._settings.fingerprint(row)
         return held._replace(kind="answer", fingerprint=fingerprint, record=encode(answer))

@@ -27,7 +27,7 @@ def _send(work: Work, pool: CallPool, places: Iterable[int], new_model: bool) ->
     queue, bill, breaker = iter(places), work.bill, pool.breaker
     place, spent = next(queue, None), None
     while not (pool.must_stop() or pool.crashes):
-        may_start = not (spent or bill.is_guessing) or not pool.running
+        may_start = (bill.has_room and not spent) or not pool.running
         if place is not None and may_start and pool.has_room():
             row = work.rows[place]
             if spent := bill.book(place, row):
@@ -42,7 +42,8 @@ def _send(work: Work, pool: CallPool, places: Iterable[int], new_model: bool) ->
             except ConfigError as error:  # a missing file is no sign of trouble with other rows
                 work.record(place, error)
             else:
-                pool.start(place, prompt, system=work.settings.system_of(row))
+                system, is_proven = work.settings.system_of(row), work.join.settings_work
+                pool.start(place, prompt, fallbacks=is_proven or not new_model, system=system)
             place = next(queue, None)
         elif place is None and not pool.running:
             break

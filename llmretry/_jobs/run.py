@@ -101,7 +101,8 @@ class Run:
         self._settings = Settings(models, request)
         self.paths = Paths(options.output)
         self.report = report = BatchReport()
-        self._bill = Bill(models, self._settings, report, options.token_budget, options.max_cost)
+        budgets = options.token_budget, options.max_cost
+        self._bill = Bill(self._pool.models, self._settings, report, *budgets)
         #: Whether the input and the stored answers were read to the end.
         self.is_planned = False
         #: What a dry run found: the first request, what all would cost, and why they need `redo`.
@@ -170,7 +171,7 @@ class Run:
             )
             if not options.dry_run:
                 raise ConfigError(f"{self.refusal} Nothing was sent or changed.")
-        self._sheet = Sheet(rows, source.frame, work.join, paths.journal, settings.request.output)
+        self._sheet = Sheet(rows, source.frame, work.join, paths.journal, settings)
         self.report._sheet, self.is_planned = self._sheet, True
         return work
 

@@ -23,6 +23,8 @@ _DEFINITIONS = "#/$defs/"
 class Settings:
     def __init__(self, models: Sequence[Model], options: Mapping[str, Any]) -> None:
         self.primary = models[0]
+        #: What the primary is called, at each of its replicas too.
+        self.primary_names = [model.endpoint.model for model in models if not model.rank]
         self._options = options
         self.request = request = Request("", options)
         #: All that decides an answer, apart from the row and from where a token limit cuts it.
@@ -42,7 +44,7 @@ class Settings:
         #: Whether the answer's type is Python code, which can change while its schema does not.
         self.has_validator = bool(request.output) and not isinstance(options["output"], Mapping)
         # These leave a good answer good, but may turn a failure into an answer.
-        fallbacks = [model.endpoint.model for model in models[1:]]
+        fallbacks = [model.endpoint.model for model in models if model.rank]
         self._remedies = [request.max_tokens, request.reask, fallbacks]
 
     def description(self, template: str | None, attach: str | None) -> Json:

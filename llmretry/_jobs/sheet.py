@@ -12,12 +12,12 @@ from typing import Any
 
 from .._base.errors import ConfigError
 from .._base.reply import Json
-from .._protocols.schemas.schema import Shape
 from . import files
 from .inputs.checked import Spool
 from .join import Join, Standing
 from .journal import Journal, open_journal
 from .records import renamed
+from .settings import Settings
 
 _STATUS = {
     Standing.OPEN: "not sent",
@@ -37,10 +37,11 @@ class Sheet:
     """It reads the journal when asked, so a report holds no answers."""
 
     def __init__(
-        self, rows: Spool, frame: Any, join: Join, journal: Path, shape: Shape | None
+        self, rows: Spool, frame: Any, join: Join, journal: Path, settings: Settings
     ) -> None:
         """`frame` is the input, if that was a data frame."""
-        self._rows, self._frame, self._journal, self._shape = rows, frame, journal, shape
+        self._rows, self._frame, self._journal = rows, frame, journal
+        self._settings, self._shape = settings, settings.request.output
         self._standings, self._entries = join.standings, join.entries
 
     def frame(self) -> Any:
@@ -82,9 +83,14 @@ class Sheet:
         return [*(name for name in names if name not in _LAST_COLUMNS), *_LAST_COLUMNS]
 
     def _results(self, journal: Journal) -> Iterator[Json]:
-        for standing, number in zip(self._standings, self._entries, strict=True):
-            status = _STATUS[Standing(standing)]
-            record = journal.record(number) if status in ("answered", "failed") else {}
+        for place, standing in enumerate(self._standings):
+            status, entry = _STATUS[Standing(standing)], journal.entry(self._entries[place])
+            fingerprint = entry and entry.fingerprint
+            if status == "answered" and fingerprint != self._settings.fingerprint(
+                self._rows[place]
+            ):
+                raise ConfigError(f"{self._journal} does not have this run's answers. Run again.")
+            record = json.loads(entry.record) if entry and status in ("answered", "failed") else {}
             if record.get("finish_reason") == "length" and status == "answered":
                 status = "cut short"
             answer = self._answer_in(record) if "tool_calls" in record else {}

@@ -189,7 +189,7 @@ class Work:
         return {
             "fingerprint": fingerprint,
             "held_under": settings.held_under(fingerprint),
-            "model": settings.terms["model"],
+            "models": settings.primary_names,
             "max_tokens": settings.request.max_tokens,
         }
 
@@ -201,7 +201,7 @@ class Work:
             record = answer_record(result, parsed, terms["max_tokens"], batch_id)
             return "answer", terms["fingerprint"], encode(record)
         # What a fallback could not do says nothing about the primary.
-        if may_hold and would_recur(result) and result.model == terms["model"]:
+        if may_hold and would_recur(result) and result.model in terms["models"]:
             return "held", terms["held_under"], encode(failure_record(result))
         return "failure", terms["fingerprint"], encode(failure_record(result))
 
