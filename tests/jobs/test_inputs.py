@@ -181,8 +181,8 @@ def test_flex_asks_for_the_tier_and_keeps_the_answers(job):
 
 @pytest.mark.parametrize(("flex", "window", "answered"), [(True, 900, 1), (False, 60, 0)])
 def test_flex_waits_for_its_queue_and_no_capacity_is_not_a_rate(job, flex, window, answered):
-    job.write("a", "b")
-    job.scripts["a"] = Status(429, retry_after=30)
+    job.write(*"abcd")
+    job.scripts = dict.fromkeys("abc", Status(429, retry_after=30))  # enough to prove a limit
     events = []
     options = {"base_url": job.provider.url, "api_key": "key", "on_event": events.append}
     with llmretry.Client("openai:m", max_retries=0, **options) as client:
