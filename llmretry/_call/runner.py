@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from .._attempt.attempt import News, Signal
 from .._attempt.monitor import monitor
@@ -36,6 +37,14 @@ _FRESH = 0.05
 OnEvent = Callable[[LifecycleEvent], object]
 
 
+class Admission(Protocol):
+    """A run's leave for one of its calls to have a request in flight."""
+
+    def take(self, wake: Callable[[], None]) -> bool: ...
+
+    def give_up(self) -> None: ...
+
+
 def checked_on_event(on_event: OnEvent | None) -> OnEvent | None:
     if not (on_event is None or callable(on_event)):
         raise ConfigError("on_event must be a function that takes one event.")
@@ -53,6 +62,7 @@ class Runner:
         restart: bool = False,
         retries_shown: bool = False,
         keep_answer: bool = False,
+        seat: Admission | None = None,
     ) -> None:
         """`deliver` hands output over as it comes, and `restart` lets a new attempt replace it.
 
@@ -63,6 +73,9 @@ class Runner:
         self._token, self._on_event, self._keep_answer = question.cancel, on_event, keep_answer
         self._report = Report(now, retries_shown=retries_shown)
         self._race = Race(models, question, self._report, now, deliver=deliver, restart=restart)
+        #: Makes the call look again at what it is waiting for. Safe in any thread.
+        self.wake = partial(self._race.inbox.put, None)
+        self._seat = seat
         self._routes = self._race.routing.routes
         self._shared = [route.known for route in self._routes if route.known.records.store]
         self._scope = Scope(question.cancel, self._race.cancel)
@@ -173,9 +186,14 @@ class Runner:
             now = self._read_at = clock.now()
         if race.flights and (race.inbox.items or monitor.get().has_just_resumed(now)):
             due = now + _FRESH  # an answer may be lying unread, so nothing is overdue yet
+        elif self._must_wait_for_seat(now):
+            due = race.routing.total_due
         else:
             attempts = race.routing.attempts
             due = race.advance(now)
+            is_refused = self._seat and any(route.limited_at for route in self._routes)
+            if self._seat and is_refused and due > now and not race.flights:
+                self._seat.give_up()
             if race.routing.attempts > attempts and len(race.flights) == 1:
                 self._tick_at, self._queued_at = now + TICK, None
         is_queued = not race.flights and due > now and any(r.is_at_gate for r in self._routes)
@@ -184,6 +202,12 @@ class Runner:
         if now >= self._tick_at:
             self._tell_of_wait(now, due)
         return min(due, self._tick_at)
+
+    def _must_wait_for_seat(self, now: float) -> bool:
+        race, backoff = self._race, self._race.backoff
+        if not self._seat or race.flights or now >= race.routing.total_due:
+            return False
+        return not (backoff and now < sum(backoff) - 1e-3) and not self._seat.take(self.wake)
 
     def _read_memory(self) -> None:
         for records in {known.records for known in self._shared}:

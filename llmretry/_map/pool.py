@@ -21,10 +21,13 @@ from .._protocols.requests.messages import Prompt
 from .._protocols.requests.request import Request
 from .bar import RunBar
 from .breaker import Breaker
+from .seats import Seat, Seats
 
 log = logging.getLogger("llmretry")
 
 Result = Reply | LLMError
+# How many calls may wait without a seat, or as many as there are seats if that is more.
+_STANDING_ROOM = 8
 
 
 class _Ended(NamedTuple):
@@ -63,6 +66,7 @@ class CallPool:
         self._stop_at = stop_at
         self._inbox: Mailbox[_Ended | LifecycleEvent | None] = Mailbox()
         self._bar: RunBar | None = None
+        self._seats = Seats(concurrency, partial(self._inbox.put, None))
         self.concurrency = concurrency
         self.breaker = Breaker(models[0].policy)
         self.running: set[int] = set()
@@ -109,8 +113,9 @@ class CallPool:
 
     def has_room(self) -> bool:
         """Whether to start another call. What has already happened is dealt with first."""
-        room = 1 if self.breaker.is_tripped else self.concurrency
-        return len(self.running) < room and not (self._inbox.items or self.crashes)
+        room = self.concurrency + max(self.concurrency, _STANDING_ROOM)
+        has_room = len(self.running) < (1 if self.breaker.is_tripped else room)
+        return has_room and self._seats.has_free and not (self._inbox.items or self.crashes)
 
     def start(self, place: int, prompt: Prompt, *, fallbacks: bool = True, **options: Any) -> None:
         """Start a call. If the breaker has tripped, pause first, or stop the run instead."""
@@ -120,17 +125,20 @@ class CallPool:
         try:
             # Built here, so that the caller may reuse its message list for the next prompt.
             request = Request(prompt, self._options | options)
+            seat = Seat(self._seats, place)
             call = Runner(
                 self.models if fallbacks else [each for each in self.models if not each.rank],
                 Asking(request, self.models[0]),
                 relay,
                 deliver=False,
                 keep_answer=True,
+                seat=seat,
                 retries_shown=self._bar is not None,
             )
         except ConfigError as error:
             self._end(_Ended(place, error, [None]))
         else:
+            seat.take(call.wake)
             workers.get().run(partial(self._complete, place, call))
         self.running.add(place)
 
@@ -188,6 +196,7 @@ class CallPool:
     def _handle(self, news: _Ended | LifecycleEvent | None) -> int | None:
         if isinstance(news, _Ended):
             self.running.discard(news.place)
+            self._seats.give_up(news.place)
             self.retrying.discard(news.place)
             self._count(news.result, news.by_model)
             return news.place

@@ -301,3 +301,48 @@ def test_a_fallback_that_cannot_take_the_options_is_named_once(serve, caplog):
     with llmretry.Client("openai:m", **options) as client:
         assert len(list(client.map(list("abc"), flex=True))) == 3
     assert (caplog.text.count("no flex tier"), spare.requests) == (1, [])
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_prompts_that_are_always_refused_give_up_their_seats(serve, concurrency):
+    token, lock, in_flight, most = llmretry.CancelToken(), threading.Lock(), [0], []
+
+    def script(request):
+        with lock:
+            in_flight[0] += 1
+            most.append(in_flight[0])
+        time.sleep(0.002)
+        with lock:
+            in_flight[0] -= 1
+        if request.prompt == "59":
+            token.cancel()
+        return Status(429, retry_after=100) if request.prompt in ("3", "4") else "Hi"
+
+    provider = serve(script)
+    failure_of(list, provider.client().map(map(str, range(60)), concurrency, cancel=token))
+    assert len(provider.requests) > 60 - concurrency
+    assert max(most) <= concurrency
+
+
+def test_retries_after_a_rate_limit_keep_to_the_concurrency(serve):
+    lock, seen, in_flight, most = threading.Lock(), set(), [0], []
+
+    def script(request):
+        with lock:
+            is_new = request.prompt not in seen
+            seen.add(request.prompt)
+            in_flight[0] += 1
+            most.append(in_flight[0])
+        time.sleep(0.005)
+        with lock:
+            in_flight[0] -= 1
+        return Status(429) if is_new and int(request.prompt) % 5 == 0 else "Hi"
+
+    assert {reply.text for reply in serve(script).client().map(map(str, range(60)), 2)} == {"Hi"}
+    assert max(most) <= 2
+
+
+@pytest.mark.parametrize(("priority", "model"), [(None, "a"), ("normal", "b")])
+def test_a_run_waits_for_a_rate_limit_rather_than_use_a_fallback(serve, priority, model):
+    client = serve(Status(429), "Hi").client(model="a", fallbacks=["b"])
+    assert [reply.model for reply in client.map(["Hi"], priority=priority)] == [model]
