@@ -137,7 +137,7 @@ class Model:
             # Its tokens come and go, so it is known by its name. Tenants' functions share theirs.
             function = _hashable(key) if self.has_tenants_key else None
             named = key if hasattr(key, "__qualname__") else type(key)
-            key = f"{named.__module__}.{named.__qualname__} {self.given_name}"
+            key = f"{getattr(named, '__module__', '')}.{named.__qualname__} {self.given_name}"
         # A limit that the user declares is for the key, however many tenants use it.
         headers = account_headers(endpoint.extra_headers, tenants=not self.limits)
         return Identity(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 #: A time before all others. It is finite, so that a record can be stored as JSON.
 NEVER = -1e9
-_SHORTEST_GAP, _SHORTEST_GAP_IF_IT_BREAKS, LONGEST_GAP = 1.0, 4.0, 60.0
+_SHORTEST_GAP, _SHORTEST_GAP_IF_IT_BREAKS, LONGEST_GAP = 1.0, 10.0, 60.0
 _LONGEST_HINT = 300.0
 _LAST_TEN, _FAILURES_WHEN_DOWN = (1 << 10) - 1, 3
 _STARTS_KEPT = 32

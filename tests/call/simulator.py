@@ -29,7 +29,7 @@ class Answer:
 
     begins: float = 0.5
     ends: float = 1.0
-    #: Makes the error that it ends with, if it does not end well.
+    #: Makes the error that it ends with, if any. "mend" is one that another request mends.
     error: object = None
     headers: dict = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
@@ -147,11 +147,13 @@ class Call:
     """With `streams`, its caller is given the winner's output as it comes, and keeps it."""
 
     def __init__(self, world, client, *, streams=False, terms=None, low=False, tokens=0, then=None):
-        self.world, self.models, self.then = world, client._models, then
+        self.world, self.client, self.models, self.then = world, client, client._models, then
         self.streams, self.terms, self.low, self.tokens = streams, terms or Terms(), low, tokens
         self.by = self.error = self.seconds = None
         #: Each attempt, when each was hung up on, and those whose output the caller was given.
         self.sent, self.hung_up, self.shown = [], {}, []
+        #: After each failure that left nothing running, who was said to be next, and how soon.
+        self.foretold = []
         self._wake_at = inf
 
     @property
@@ -266,18 +268,22 @@ class Call:
 
     def _failed(self, sent, make_error):
         routing, now = self.routing, self.world.now
-        error = make_error()
+        error = llmretry.BadRequest() if make_error == "mend" else make_error()
         error.attempt, blame = sent.number, blame_for(error, sent.policy)
         if self.seconds is not None:
             sent.route.learn_of_failure(sent, error, blame, now)
             self._hang_up([sent])
             return
         may_have_written = sent.terms.effects is Effects.WRITES and not _was_refused(error)
-        if routing.failed(sent, error, blame, now, final=sent in self.shown or may_have_written):
+        if make_error == "mend":
+            routing.mended(sent, error)
+        elif routing.failed(sent, error, blame, now, final=sent in self.shown or may_have_written):
             self._end(error)
         sent.gate.leave_turn()
         if self.seconds is None:
             self._show()
+            if not routing.running and (retry := routing.next_retry(now)):
+                self.foretold.append((retry[0].model.name, retry[1]))
 
     def _hang_up(self, attempts):
         for sent in attempts:

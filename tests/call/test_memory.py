@@ -289,3 +289,7 @@ def test_a_call_is_freed_without_the_collector(first):
         call, reply = weakref.ref(stream._call), stream.result()
         del stream
         assert (call(), reply.text) == (None, "Hi")
+
+
+def test_a_key_function_may_be_a_built_in_method(serve):
+    assert serve("Hi").client(api_key=iter(["key"]).__next__).complete("Hi").text == "Hi"
