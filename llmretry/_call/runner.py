@@ -9,8 +9,8 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from math import inf
 from functools import partial
+from math import inf
 from typing import Any, Protocol
 
 from .._attempt.attempt import News, Signal
