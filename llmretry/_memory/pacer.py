@@ -244,6 +244,11 @@ class Turn:
         #: Whether it waited for a pace, and whether it was let in above the cap.
         self.is_paced = self.tests_cap = False
 
+    @property
+    def is_set_aside(self) -> bool:
+        """Whether it is a retry that waits only for other retries, while new calls pass it."""
+        return self.is_retry and self not in self._pacer._pace.queue
+
     def wait(self, now: float) -> float:
         """Return 0 if the request may go now, or else about how long it has to wait."""
         with self._pacer._lock:
