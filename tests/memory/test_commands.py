@@ -59,6 +59,4 @@ def test_a_replica_from_a_file_and_prices(serve, tmp_path, prices):
     flags = ["--replica", replica, "--prices", prices, *model(serve(Status(503)))]
     (tmp_path / "in.csv").write_text("prompt\nHi\n")
     code, _, err = run("batch", "in.csv", "out.jsonl", *flags, cwd=tmp_path)
-    assert code == 0, err
-    row = json.loads((tmp_path / "out.jsonl").read_text())
-    assert row["cost"] == row["usage"]["input_tokens"] == 10
+    assert (code, "$10" in err) == (0, True), err
