@@ -18,7 +18,7 @@ from .model import Model, account_headers
 Other = tuple[Model, ...] | Endpoint | str
 
 # Another model may have deadlines for its own attempts. All else is the call's, and the primary's.
-_OWN_SETTINGS = {"start_timeout", "idle_timeout", "thinking_timeout", "request_timeout"}
+OWN_SETTINGS = {"start_timeout", "idle_timeout", "thinking_timeout", "request_timeout"}
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _behind(other: Other, primary: Model) -> Iterator[Model]:
         models = (replace(primary, endpoint=endpoint, extra_body=extra_body, **own),)
     for model in models:
         theirs = model.endpoint
-        deadlines = {name: value for name, value in model.settings.items() if name in _OWN_SETTINGS}
+        deadlines = {name: value for name, value in model.settings.items() if name in OWN_SETTINGS}
         is_alike = (theirs.base, theirs.protocol_name) == (ours.base, ours.protocol_name)
         yield replace(
             model.with_settings({**primary.settings, **deadlines}),

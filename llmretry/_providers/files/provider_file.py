@@ -85,15 +85,22 @@ class ProviderFile:
     #: The keys that were not read, each with a hint if it may have been meant for us.
     ignored: dict[str, str]
 
+    @property
+    def model(self) -> str:
+        return self.fields.model or next((model.id for model in self.fields.models), "")
+
+    @property
+    def base_url(self) -> str | None:
+        """The file's own, or else that of its driver's vendor."""
+        vendor = PROVIDERS.get(self.fields.driver)
+        return self.fields.base_url or (vendor.base_url if vendor else None)
+
     def resolve(self, overrides: Mapping[str, Any]) -> tuple[Endpoint, dict[str, Any]]:
         """The endpoint and the client's other options, with `overrides` laid over the file."""
         fields, options = self.fields, laid_over(self.settings | self.options, overrides)
-        model = (
-            options.pop("model", None) or fields.model or next((m.id for m in fields.models), "")
-        )
+        model = options.pop("model", None) or self.model
         protocol = options.pop("protocol", None) or self.protocol
-        vendor = PROVIDERS.get(fields.driver)
-        base_url = options.pop("base_url", None) or fields.base_url or (vendor and vendor.base_url)
+        base_url = options.pop("base_url", None) or self.base_url
         key = options.pop("api_key", None)
         if key is None and fields.api_key_env:
             key = EnvironmentKey(fields.api_key_env)
