@@ -11,6 +11,7 @@ import pytest
 
 import llmretry
 from llmretry._jobs.inputs import limits
+from llmretry._memory.pacer import Turn
 from llmretry.testing import Status
 
 from ..commands import run
@@ -179,17 +180,18 @@ def test_flex_asks_for_the_tier_and_keeps_the_answers(job):
     assert job.provider.requests[0].json["service_tier"] == "flex"
 
 
-@pytest.mark.parametrize(("flex", "window", "answered"), [(True, 900, 1), (False, 60, 0)])
-def test_flex_waits_for_its_queue_and_no_capacity_is_not_a_rate(job, flex, window, answered):
-    job.write(*"abcd")
-    job.scripts = dict.fromkeys("abc", Status(429, retry_after=30))  # enough to prove a limit
-    events = []
+@pytest.mark.parametrize(("flex", "window", "refusals"), [(True, 900, 0), (False, 60, 1)])
+def test_flex_waits_for_its_queue_and_no_capacity_is_not_a_rate(
+    job, monkeypatch, flex, window, refusals
+):
+    job.write("a", "b")
+    job.scripts["a"] = Status(429, retry_after=30)
+    events, heard = [], []
+    monkeypatch.setattr(Turn, "refused", lambda *arguments, **_: heard.append(arguments))
     options = {"base_url": job.provider.url, "api_key": "key", "on_event": events.append}
     with llmretry.Client("openai:m", max_retries=0, **options) as client:
-        report = llmretry.run_batch(
-            client, job.source, job.output, flex=flex, concurrency=1, max_time=20 if flex else 1
-        )
-    assert (events[0].timeout, report.answered) == (window, answered)
+        report = llmretry.run_batch(client, job.source, job.output, flex=flex, concurrency=1)
+    assert (events[0].timeout, len(heard), report.answered) == (window, refusals, 1)
 
 
 def test_the_command_names_a_fallback_without_flex_once(job):
