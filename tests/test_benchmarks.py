@@ -1,5 +1,6 @@
 """The benchmarks work, and llmretry is right on every fault case. Nothing here is timed."""
 
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from .bench import PROTOCOLS, cases, faults, trial
 from .bench.cases import ANSWER, RAISE, RECOVER, Result, Right
 from .bench.contenders import CONTENDERS
-from .bench.measure import in_a_new_process, python
+from .bench.measure import ROOT, in_a_new_process, python
 
 CELLS = cases.cells()
 
@@ -53,3 +54,21 @@ def test_a_round_of_the_speed_benchmark_runs():
     needs_the_sdks()
     _, *rows = python("-m", "tests.bench.speed", "short", "--rounds", "1").splitlines()
     assert len(rows) == 4
+
+
+@pytest.mark.parametrize("workload", ["short", "cold"])
+def test_the_speed_benchmark_measures_the_checkout_that_it_is_given(tmp_path, workload):
+    needs_the_sdks()
+    package = shutil.copytree(ROOT / "llmretry", tmp_path / "llmretry")
+    with (package / "__init__.py").open("a") as file:
+        file.write(
+            "__version__, _complete = '0.0.1', Client.complete\n"
+            "def complete(*arguments):\n"
+            f"    open({str(tmp_path / 'was called')!r}, 'w').close()\n"
+            "    return _complete(*arguments)\n"
+            "Client.complete = complete\n"
+        )
+    options = "--rounds", "1", "-p", "chat", "--against", str(tmp_path)
+    heading, row = python("-m", "tests.bench.speed", workload, *options).splitlines()
+    assert heading.endswith("0.0.1 / llmretry") and float(row.split()[-1]) > 0
+    assert (tmp_path / "was called").exists()

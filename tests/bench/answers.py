@@ -23,6 +23,8 @@ class Answer:
     stalls: bool = False
     #: The server refuses a request of fewer bytes, so that an upload is checked too.
     least_upload: int = 0
+    #: Whether the headers state rate limits in full, as the vendors' own do. None is ever reached.
+    states_limits: bool = False
 
     @cached_property
     def tokens(self):

@@ -25,6 +25,12 @@ def speed_table(results):
         yield title, *costs, *(_ratio(row) for row in rows)
 
 
+def earlier_table(results, version):
+    yield f"CPU of {version} over this release's", *_NAMES.values()
+    for title, rows in _grouped(results, "title"):
+        yield title, *(f"{row['earlier']:.2f}" for row in rows)
+
+
 def relayed_table(results):
     yield "Work", *_NAMES.values()
     for title, rows in _grouped(results, "title"):

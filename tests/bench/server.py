@@ -14,6 +14,31 @@ from .answers import STAMP, Answer
 from .frames import FRAMES, encode, event
 
 _STAMP = STAMP.encode()
+_REMAINDERS = "X-Ratelimit-Remaining-Requests: 9999", "X-Ratelimit-Remaining-Tokens: 1999988"
+_OPENAI_LIMITS = (
+    *("x-ratelimit-limit-requests: 10000", "x-ratelimit-limit-tokens: 2000000"),
+    *("x-ratelimit-reset-requests: 6ms", "x-ratelimit-reset-tokens: 0s", *_REMAINDERS),
+)
+_ANTHROPIC_LIMITS = [
+    f"anthropic-ratelimit-{name}-{word}: {value}"
+    for name, size, remaining in [
+        ("requests", 4000, 3999),
+        ("input-tokens", 2_000_000, 2_000_000),
+        ("output-tokens", 400_000, 400_000),
+        ("tokens", 2_400_000, 2_400_000),
+    ]
+    for word, value in [
+        ("limit", size),
+        ("remaining", remaining),
+        ("reset", "2026-01-01T00:00:00Z"),
+    ]
+]
+_LIMITS = {
+    "chat": _OPENAI_LIMITS,
+    "responses": _OPENAI_LIMITS,
+    "anthropic": _ANTHROPIC_LIMITS,
+    "gemini": (),  # it states none
+}
 
 
 class Server(NamedTuple):
@@ -103,22 +128,23 @@ def _rendered(protocol, order):
     """The answer that `order` names, and its response as a list of writes."""
     answer = Answer.from_path(order)
     frames = FRAMES[protocol](answer)
+    limits = _LIMITS[protocol] if answer.states_limits else _REMAINDERS
     if not answer.streamed:
         body = encode(frames.document)
-        return answer, [_head("application/json", f"Content-Length: {len(body)}") + body]
+        return answer, [_head("application/json", f"Content-Length: {len(body)}", limits) + body]
 
     def chunks(section):
         events = (event(protocol, frame) for frame in section)
         return [b"%x\r\n%b\r\n" % (len(data), data) for data in events]
 
-    head = _head("text/event-stream; charset=utf-8", "Transfer-Encoding: chunked")
+    head = _head("text/event-stream; charset=utf-8", "Transfer-Encoding: chunked", limits)
     writes = [head + b"".join(chunks(frames.opening)), *chunks(frames.tokens)]
     if not answer.stalls:
         writes.append(b"".join(chunks(frames.closing)) + b"0\r\n\r\n")
     return answer, writes if answer.gap else [b"".join(writes)]
 
 
-def _head(content_type, framing):
+def _head(content_type, framing, limits):
     lines = (
         "HTTP/1.1 200 OK",
         "Date: Thu, 01 Jan 2026 00:00:00 GMT",
@@ -127,8 +153,7 @@ def _head(content_type, framing):
         "Connection: keep-alive",
         "Cache-Control: no-cache",
         "X-Request-Id: req_0a1b2c3d4e5f6a7b8c9d0e1f",
-        "X-Ratelimit-Remaining-Requests: 9999",
-        "X-Ratelimit-Remaining-Tokens: 1999988",
+        *limits,
         "Strict-Transport-Security: max-age=31536000",
     )
     return "".join(f"{line}\r\n" for line in (*lines, "")).encode()

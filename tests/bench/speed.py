@@ -1,5 +1,6 @@
-"""Client CPU of llmretry beside each protocol's official SDK, on six workloads."""
+"""Client CPU of llmretry beside each protocol's official SDK, and beside an earlier llmretry."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +9,17 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from . import report, results
+from . import checkouts, report, results
 from .answers import Answer
 from .callers import PROMPT, SIDES, caller
-from .measure import check, cpu_of, isolate, python
+from .measure import ROOT, check, cpu_of, isolate, python
 from .results import duration, rounded
 from .server import serving
 
 STREAMS = 100
 CALLS = 200
 _HEADING = f"{'Client CPU':37}{'llmretry':>9}{'SDK':>10}{'SDK / llmretry':>25}{'Target':>12}"
+_ROUNDS = "from tests.bench.speed import rounds_on_request; rounds_on_request()"
 _COLD = (
     "import sys; from tests.bench.callers import PROMPT, caller;"
     "print(end=caller(*sys.argv[1:]).complete(PROMPT))"
@@ -75,11 +77,12 @@ class Workload(NamedTuple):
     target: float = 1
 
 
-SHORT, BURST = Answer(5), Answer(8000)
+SHORT, STATED, BURST = Answer(5), Answer(5, states_limits=True), Answer(8000)
 PACED, SLOW = Answer(600, gap=0.001), Answer(75, gap=0.02)
 WORKLOADS = {
     "burst": Workload("8,000 tokens at once", warm(iterated), BURST, "token", BURST.size, 4),
-    "short": Workload("Short calls in a row", warm(in_a_row), SHORT, "call", CALLS, 2.5),
+    "short": Workload("Short calls in a row", warm(in_a_row), SHORT, "call", CALLS, 3),
+    "limits": Workload("The same, limits stated", warm(in_a_row), STATED, "call", CALLS, 3),
     "complete": Workload("1 ms apart, complete()", warm(completed), PACED, "token", PACED.size, 2),
     "iterate": Workload("1 ms apart, iterated", warm(iterated), PACED, "token", PACED.size, 1.5),
     "streams": Workload(
@@ -89,43 +92,79 @@ WORKLOADS = {
 }
 
 
-def costs(server, workload, protocol, sides, rounds):
+@contextmanager
+def here(workload, side, protocol, url):
+    """Yields a function that does one round in this process, and returns the CPU for one unit."""
+    with workload.prepare(side, protocol, url, workload.answer) as work:
+        yield lambda: cpu_of(work) / workload.count
+
+
+@contextmanager
+def apart(checkout, name, side, protocol, url):
+    """The same in a process of its own, which imports llmretry from `checkout`."""
+    with checkouts.python_in(checkout, "-c", _ROUNDS, name, side, protocol, url) as child:
+
+        def one_round():
+            print(file=child.stdin, flush=True)
+            return float(child.stdout.readline())
+
+        yield one_round
+
+
+def rounds_on_request():
+    name, *where = sys.argv[1:]
+    with here(WORKLOADS[name], *where) as one_round:
+        for _ in sys.stdin:
+            print(one_round(), flush=True)
+
+
+def in_turns(sides, rounds):
     """Each side's CPU seconds for one unit, round by round, after a round of warm-up."""
-    url = server.url(protocol, workload.answer)
     with ExitStack() as stack:
-        work = {
-            side: stack.enter_context(workload.prepare(side, protocol, url, workload.answer))
-            for side in sides
-        }
-        spent = {side: [] for side in sides}
+        turns = [(name, stack.enter_context(side)) for name, side in sides.items()]
+        spent = {name: [] for name in sides}
         for number in range(rounds + 1):
-            for side in reversed(sides) if number % 2 else sides:
-                spent[side].append(cpu_of(work[side]) / workload.count)
-    return {side: seconds[1:] for side, seconds in spent.items()}
+            for name, one_round in reversed(turns) if number % 2 else turns:
+                spent[name].append(one_round())
+    return {name: seconds[1:] for name, seconds in spent.items()}
 
 
-def compare(server, name, protocol, rounds):
+def costs(server, workload, protocol, sides, rounds):
+    url = server.url(protocol, workload.answer)
+    return in_turns({side: here(workload, side, protocol, url) for side in sides}, rounds)
+
+
+def compare(server, name, protocol, rounds, earlier):
     workload = WORKLOADS[name]
-    spent = costs(server, workload, protocol, SIDES, rounds)
-    ratios = [sdk / ours for ours, sdk in zip(spent["llmretry"], spent["sdk"], strict=True)]
+    url = server.url(protocol, workload.answer)
+    sides = {side: apart(ROOT, name, side, protocol, url) for side in SIDES}
+    if earlier:
+        sides["earlier"] = apart(earlier, name, "llmretry", protocol, url)
+    spent = in_turns(sides, rounds)
+
+    def over_ours(side):
+        return [theirs / ours for ours, theirs in zip(spent["llmretry"], spent[side], strict=True)]
+
     return {
         "workload": name,
         "title": workload.title,
         "protocol": protocol,
         "unit": workload.unit,
         **{side: rounded(median(spent[side])) for side in SIDES},
-        "ratio": rounded(median(ratios)),
-        "ratios": [rounded(ratio) for ratio in ratios],
+        "ratio": rounded(median(over_ours("sdk"))),
+        "ratios": [rounded(ratio) for ratio in over_ours("sdk")],
         "target": workload.target,
+        "earlier": earlier and rounded(median(over_ours("earlier"))),
     }
 
 
 def line(row):
     spread = f"({min(row['ratios']):.1f} to {max(row['ratios']):.1f})"
+    earlier = f"{row['earlier']:21.2f}" if row["earlier"] else ""
     return (
         f"{row['title']:27}{row['protocol']:10}{duration(row['llmretry']):>9}"
         f"{duration(row['sdk']):>10} a {row['unit']:6}{row['ratio']:6.2f} {spread:15}"
-        f"{row['target']:<4g}{'met' if row['ratio'] >= row['target'] else 'MISSED'}"
+        f"{row['target']:<4g}{'met' if row['ratio'] >= row['target'] else 'MISSED':6}{earlier}"
     )
 
 
@@ -133,24 +172,30 @@ def main():
     parser = results.parser_for(__doc__, WORKLOADS)
     parser.add_argument("-r", "--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--only", choices=SIDES, help="run one side alone, to profile it")
+    parser.add_argument("--against", metavar="PATH_OR_REVISION", help="also measure that llmretry")
     arguments = results.parse(parser, WORKLOADS)
-    if arguments.rounds < 1 or (arguments.only and arguments.save):
-        parser.error("it takes at least one round, and --save needs both sides")
+    if arguments.rounds < 1 or (arguments.only and (arguments.save or arguments.against)):
+        parser.error(
+            "it takes at least one round, and --only goes with neither --save nor --against"
+        )
     cells = [(name, protocol) for name in arguments.names for protocol in arguments.protocol]
     isolate()
-    with serving() as server:
+    with serving() as server, ExitStack() as stack:
         if side := arguments.only:
             for name, protocol in cells:
                 spent = costs(server, WORKLOADS[name], protocol, [side], arguments.rounds)[side]
                 print(f"{name:10}{protocol:10}{duration(median(spent))} a {WORKLOADS[name].unit}")
             return
-        print(_HEADING)
+        earlier = arguments.against and stack.enter_context(checkouts.copy_of(arguments.against))
+        version = earlier and checkouts.version_in(earlier)
+        print(_HEADING + (f"{version + ' / llmretry':>22}" if earlier else ""))
         rows = []
         for name, protocol in cells:
-            rows.append(compare(server, name, protocol, arguments.rounds))
+            rows.append(compare(server, name, protocol, arguments.rounds, earlier))
             print(line(rows[-1]), flush=True)
     if arguments.save:
-        results.save(speed=report.speed_table(rows))
+        against = {"speed-against": report.earlier_table(rows, version)} if earlier else {}
+        results.save(speed=report.speed_table(rows), **against)
 
 
 if __name__ == "__main__":
