@@ -1,7 +1,9 @@
 """The public face of a batch job."""
 
+import logging
 import os
 from collections.abc import Iterable
+from datetime import datetime, time
 from typing import Any, Unpack
 
 from ._client import Client
@@ -30,6 +32,10 @@ def run_batch(
     retry_failed: bool = False,
     redo: bool | Iterable[str | int] = False,
     dry_run: bool = False,
+    batch_api: bool = False,
+    wait: bool = True,
+    finish_by: datetime | time | str | None = None,
+    cancel_batches: bool = False,
     progress: bool | None = None,
     output: Output | None = None,
     tools: Tools | None = None,
@@ -54,12 +60,18 @@ def run_batch(
     :param retry_failed: Also sends the rows whose answer was invalid or filtered.
     :param redo: ``True`` allows a large rebuy. A list of ids buys those rows again.
     :param dry_run: Sends and changes nothing. The report estimates the ``usage`` and ``cost``.
+    :param batch_api: Sends the rows through the provider's Batch API, at half the price.
+    :param wait: ``False`` collects and submits once, and leaves rows ``pending`` for a later run.
+    :param finish_by: At this time, such as ``"06:30"``, cancels and sends the rest live.
+    :param cancel_batches: Cancels the job's batches, collects what was done, and sends nothing.
     :raises ConfigError: A file is wrong or a large rebuy was not asked for, and nothing was sent.
         It is ``transient`` if another run holds the output, or the input changed during the run.
     :raises LLMError: A failure that met every row stopped the run, such as a bad key or an outage.
     :raises OSError: The output could not be written.
     """
-    from ._jobs.run import Run, RunOptions, ids_in  # slow to import, and most programs run no job
+    # These are slow to import, and most programs run no job.
+    from ._jobs.batches.options import batch_options
+    from ._jobs.run import Run, RunOptions, ids_in
 
     run_options = RunOptions(
         source=input_path,
@@ -78,6 +90,13 @@ def run_batch(
         redo_ids=ids_in(redo),
         dry_run=dry_run,
         progress=client._progress if progress is None else progress,
+        batches=batch_options(
+            batch_api=batch_api,
+            wait=wait,
+            cancel=cancel_batches,
+            finish_by=finish_by,
+            tell=logging.getLogger("llmretry").warning,
+        ),
     )
     request = {**options, "output": output, "tools": tools}
     return Run(client._models, client._on_event, run_options, request).run()

@@ -63,7 +63,7 @@ class Span:
         }
         self._trace = trace
         self._span = tracer.start_span(
-            f"{operation} {endpoint.model}",
+            f"{attributes['gen_ai.operation.name']} {endpoint.model}",
             kind=trace.SpanKind.CLIENT,
             attributes=_without_none(attributes),
         )

@@ -56,7 +56,7 @@ class Join:
         self.standings, self.entries = bytearray(size), array("q", bytes(8 * size))
         #: By place: a hash of the line that shows the row's answer.
         self.lines = array("q", bytes(8 * size))
-        #: By place: the number of the row's latest answer if that fits no row today, or 0.
+        #: By place: the number of the row's latest answer, even a pending one, if no row fits it.
         self.outdated = array("q", bytes(8 * size))
         #: The places of the rows whose answer the token limit cut.
         self.cut_short: set[int] = set()
@@ -92,7 +92,7 @@ class Join:
                 if fits and self._take(place, row, entry):
                     taken[entry.number] = True
                     continue
-                if kind == "answer" and not self.outdated[place]:
+                if kind in ("answer", "pending") and not self.outdated[place]:
                     self.outdated[place] = entry.number
             spares.add(hash(entry.fingerprint))
 

@@ -25,7 +25,7 @@ class Rebuy:
         self._settings, self._description = settings, description
         # A row that has since failed with today's request was let through by an earlier run.
         self.places = [p for p in places if join.outdated[p] and not join.standings[p]]
-        self.answered = join.standings.count(Standing.ANSWERED) + sum(
+        self.answered = sum(map(join.standings.count, (Standing.ANSWERED, Standing.PENDING))) + sum(
             bool(join.outdated[place]) for place in join.places(Standing.OPEN)
         )
         self.is_large = len(self.places) > max(_FEW, self.answered * _SHARE)
@@ -59,6 +59,6 @@ class Rebuy:
         if self._settings.could_go_further(answer):
             return ["max_tokens is higher than the limit that cut them"]
         shape = self._settings.request.output
-        if shape and validated(answer, shape) is None:
+        if shape and "text" in answer and validated(answer, shape) is None:
             return ["the output type now rejects them"]
         return ["their prompts changed" if settings else "their prompts or the settings changed"]

@@ -11,7 +11,7 @@ from .._base.reply import Usage
 if TYPE_CHECKING:
     from .sheet import Sheet
 
-Stop = Literal["cancel", "max_time", "limit", "token_budget", "max_cost", "error"]
+Stop = Literal["cancel", "max_time", "limit", "token_budget", "max_cost", "no_wait", "error"]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class BatchReport:
     #: Whether some of the cost is an estimate, because an attempt reported no usage.
     estimated: bool = False
     #: What ended the run before its work was done: ``"cancel"``, ``"max_time"``, ``"limit"``,
-    #: ``"token_budget"``, ``"max_cost"`` or ``"error"``. Otherwise ``None``.
+    #: ``"token_budget"``, ``"max_cost"``, ``"no_wait"`` or ``"error"``. Otherwise ``None``.
     stopped_by: Stop | None = None
 
     def __post_init__(self) -> None:
@@ -82,6 +82,7 @@ _STOPPED = {
     "limit": "Reached the limit",
     "token_budget": "The token budget was spent",
     "max_cost": "The cost budget was spent",
+    "no_wait": "Stopped without waiting",
 }
 BUDGETS = ("token_budget", "max_cost")
 
@@ -92,7 +93,9 @@ def summary(report: BatchReport, failures_file: Path) -> str:
     if report.superseded:
         news.append(f"{report.superseded} earlier answers no longer fit their prompt or settings.")
     if report.pending:
-        news.append(f"{report.pending} are pending in a provider's batch.")
+        news.append(
+            f"{report.pending} are pending in a provider's batch, for --batch-api to collect."
+        )
     if report.cut_short:
         news.append(
             f"The token limit cut {report.cut_short} short: raise --max-tokens to redo only those."
@@ -111,7 +114,7 @@ def summary(report: BatchReport, failures_file: Path) -> str:
         news.append(f"{why} with {report.remaining} of {report.total} not done.")
     if report.stopped_by == "error" and report.permanent_failures > report.held:
         news.append("Fix the cause, and run again to do what is missing.")
-    elif report.stopped_by in BUDGETS:
+    elif report.stopped_by in BUDGETS and not report.pending:
         news.append("Each run has a budget of its own.")
     elif report.stopped_by or report.failed > report.permanent_failures:
         news.append("Run again to do what is missing.")

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from .._call.runner import OnEvent
 from .._map.pool import CallPool
 from .._protocols.requests.body import Body
 from .._protocols.values import has_surrogate
+from .batches.job import check_settings, send_in_batches
+from .batches.options import BatchOptions
+from .batches.submissions import Submissions
 from .bill import Bill, Forecast
 from .files import Paths
 from .inputs.checked import InputRow, Inputs, Spool
@@ -55,6 +59,8 @@ class RunOptions:
     dry_run: bool
     progress: bool
     table: Path | None = None
+    #: None sends the rows live.
+    batches: BatchOptions | None = None
 
     def __post_init__(self) -> None:
         if self.max_time is not None and not (is_finite(self.max_time) and self.max_time > 0):
@@ -88,7 +94,7 @@ class Run:
         options: RunOptions,
         request: Mapping[str, Any],
     ) -> None:
-        self._options = options
+        self._options, self._models = options, models
         self._stop_at = clock.now() + (options.max_time or float("inf"))
         self._pool = CallPool(
             models,
@@ -99,6 +105,8 @@ class Run:
             check=lambda reply: parsed_as_json(reply, self._settings.request.output),
         )
         self._settings = Settings(models, request)
+        if options.batches:
+            check_settings(self._settings, options.batches)
         self.paths = Paths(options.output)
         self.report = report = BatchReport()
         budgets = options.token_budget, options.max_cost
@@ -154,9 +162,16 @@ class Run:
             stack.callback(self._remove_unused_journal, existed=paths.journal.exists())
             paths.create(paths.journal)
         journal = stack.enter_context(open_journal(paths.journal, as_copy=options.dry_run))
+        self._submissions = Submissions(journal.connection)
         described = settings.description(template.text if template else None, options.attach)
         work = Work(paths, self._inputs, settings, described, journal, self._bill, self._checkpoint)
-        work.plan(limit=options.limit, retry_failed=options.retry_failed, redo=options.redo_ids)
+        batches = options.batches
+        work.plan(
+            limit=0 if batches and batches.cancel else options.limit,
+            retry_failed=options.retry_failed,
+            redo=options.redo_ids,
+            tried=self._submissions.entries_of_round() if batches else set(),
+        )
         for place in work.unanswered():
             self._checkpoint()
             self._check(rows[place])
@@ -166,7 +181,7 @@ class Run:
             self.refusal = (
                 f"This run would buy {len(rebuy.places)} of the {rebuy.answered} answered rows "
                 f"again, because {rebuy.causes()}. That would take "
-                f"{self._bill.forecast(rows, rebuy.places, journal)}. "
+                f"{self._forecast(work, rebuy.places)}. "
                 "If you mean to, pass redo=True (--redo)."
             )
             if not options.dry_run:
@@ -199,9 +214,13 @@ class Run:
         except ConfigError as error:
             raise self._inputs.refusal(row.number, f": {error}") from None
 
+    def _forecast(self, work: Work, places: Sequence[int]) -> Forecast:
+        is_batch = self._options.batches is not None
+        return self._bill.forecast(work.rows, places, work.journal, half_price=is_batch)
+
     def _preview(self, work: Work) -> None:
         report, settings = self.report, self._settings
-        self.forecast = forecast = self._bill.forecast(work.rows, work.to_send, work.journal)
+        self.forecast = forecast = self._forecast(work, work.to_send)
         report.usage, report.cost, report.estimated = forecast.usage, forecast.cost, True
         report.usage_by_model = {settings.terms["model"]: forecast.usage}
         for place in work.to_send:
@@ -220,7 +239,7 @@ class Run:
         work.show_answers()
         work.show_failures()
         work.journal.commit(sync=True)
-        if report.remaining or work.is_output_behind:
+        if report.remaining or work.is_output_behind or (report.pending and pool.must_stop()):
             report.stopped_by = self._why_stopped() if pool.must_stop() else why or "limit"
         if table and (work.join.settings_work or not table.exists()):
             self._sheet.write_csv(table, work.journal, like=self.paths.output)
@@ -232,10 +251,26 @@ class Run:
             )
 
     def _send(self, work: Work) -> Stop | None:
-        """Send the rows. Returns the budget that ran out, if one did."""
-        if self._options.progress and work.to_send:
-            self._pool.show_progress(len(work.to_send))
-        return send_live(work, self._pool, work.to_send, new_model=self._rebuy.changes_the_model)
+        """Send the rows. Returns what kept some from being sent, unless it was `limit`."""
+        options, submissions = self._options, self._submissions
+        if options.batches is None:
+            if not submissions.open():
+                submissions.end_round()
+            return self._send_live(work, work.to_send)
+        batches = replace(
+            options.batches,
+            redo=options.redo,
+            token_budget=options.token_budget,
+            max_cost=options.max_cost,
+            progress=options.progress,
+        )
+        folder, live = self.paths.output.parent, partial(self._send_live, work)
+        return send_in_batches(work, submissions, self._models, self._pool, batches, folder, live)
+
+    def _send_live(self, work: Work, places: Collection[int]) -> Stop | None:
+        if self._options.progress and places:
+            self._pool.show_progress(len(places))
+        return send_live(work, self._pool, places, new_model=self._rebuy.changes_the_model)
 
     def _why_stopped(self) -> Stop:
         return "max_time" if clock.now() >= self._stop_at else "cancel"

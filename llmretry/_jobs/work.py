@@ -6,12 +6,13 @@ either gives its result to `record`, or marks it with `submit` and later gives i
 
 import json
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Set
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 
 from .._base.errors import Cancelled, ConfigError, LLMError
-from .._base.reply import Json, Reply
+from .._base.reply import Json, Reply, Usage
 from .bill import Bill
 from .convert import Converter
 from .files import Paths
@@ -42,7 +43,7 @@ class Work:
         self.rows, self.settings, self.journal = inputs.rows, settings, journal
         self.bill, self.report = bill, bill.report
         self._inputs, self._checkpoint = inputs, checkpoint
-        self._settings_number = journal.number_of(description)
+        self.settings_number = journal.number_of(description)
         self._views = Views(paths, inputs, journal, checkpoint)
         converter = Converter(journal, settings, checkpoint)
         converter.take_in_side_files(paths)
@@ -54,24 +55,39 @@ class Work:
         self.to_send = array("i")
         #: Whether a stop came before the output could be brought up to date.
         self.is_output_behind = False
+        self._unshown: list[bytes] = []
 
-    def plan(self, *, limit: int | None, retry_failed: bool, redo: Collection[str]) -> None:
-        """Rows that failed go last, oldest first, so that they cannot stop every run."""
+    def plan(
+        self, *, limit: int | None, retry_failed: bool, redo: Collection[str], tried: Set[int]
+    ) -> None:
+        """Rows that failed go last, oldest first, so that they cannot stop every run.
+
+        `tried` has the entries that earlier runs made in a round of batches that is still going.
+        They count as this run's own, so their rows are not sent again.
+        """
         join, report = self.join, self.report
         for key in redo:
-            self._retire(key)
+            self._retire(key, tried)
         failed = join.oldest_first(Standing.FAILED)
         failed.sort(key=lambda place: not self.journal.record(join.entries[place])["transient"])
         held = join.oldest_first(Standing.HELD)
         untried = join.places(Standing.OPEN)
-        self.to_send.extend(islice(chain(untried, failed, held if retry_failed else ()), limit))
+        again = [*failed, *(held if retry_failed else ())]
+        for place in (place for place in again if join.entries[place] in tried):
+            failure = self.journal.record(join.entries[place])
+            report.failures[failure["reason"]] += 1
+            is_held = join.standings[place] == Standing.HELD
+            report.permanent_failures += is_held or not failure["transient"]
+        again = [place for place in again if join.entries[place] not in tried]
+        self.to_send.extend(islice(chain(untried, again), limit and max(limit - len(tried), 0)))
         if retry_failed:
             join.cut_short.difference_update(held)
         else:
             report.failures.update(
                 str(self.journal.record(join.entries[p])["reason"]) for p in held
             )
-            report.held = report.permanent_failures = len(held)
+            report.held = len(held)
+            report.permanent_failures += len(held)
         report.total, report.to_send = len(self.rows), len(self.to_send)
         report.skipped = join.standings.count(Standing.ANSWERED)
         report.pending = join.standings.count(Standing.PENDING)
@@ -89,16 +105,14 @@ class Work:
             return
         row = self.rows[place]
         kind, fingerprint, record = self._entry_for(result, self._terms_of(place), None, may_hold)
-        number = self.journal.add(kind, fingerprint, str(row.id), self._settings_number, record)
+        number = self.journal.add(kind, fingerprint, str(row.id), self.settings_number, record)
         self._give(place, kind, number)
         self.journal.commit()
         self._count(result, kind)
         if kind != "answer":
             self._views.add_failure(self.join, place)
-        elif self._views.is_current and not self._views.was_changed():
-            self._views.add_answer(answer_line(row, fingerprint, record))
-        elif not self.is_output_behind:
-            self.show_answers()
+        else:
+            self._show(answer_line(row, fingerprint, record))
 
     def submit(self, place: int, batch: str) -> int:
         """Mark a row as pending in a batch, and return its entry's number. The caller commits.
@@ -110,7 +124,7 @@ class Work:
             "pending",
             terms["fingerprint"],
             owner,
-            self._settings_number,
+            self.settings_number,
             encode(terms),
             batch=batch,
         )
@@ -123,27 +137,45 @@ class Work:
         place = self._inputs.places.get(pending.owner)
         return place if place is not None and self.join.entries[place] == pending.number else None
 
-    def settle(self, pending: Entry, result: Result | None, batch_id: str | None = None) -> None:
+    def settle(
+        self,
+        pending: Entry,
+        result: Result | None,
+        batch_id: str | None = None,
+        earlier: Usage | None = None,
+    ) -> None:
         """Keep a pending row's result, or with None, free the row to be sent again.
 
-        The caller commits, and then calls `show_answers`. A reply needs no ``parsed`` if no row
-        waits for it, as it is validated when one takes it.
+        A reply needs no ``parsed`` if no row waits for it, as it is validated when one takes it.
+        `earlier` is what other batches used for the row, which the bill has counted already.
         """
-        place = self.place_of(pending)
-        self.bill.count(place, result or Cancelled())
-        kind: Kind = "retired"
+        place, kind = self.place_of(pending), None
         if result is None:
-            self.journal.change(pending.number, kind=kind)
+            self.journal.remove(pending.number)
         else:
+            self.bill.count(None, result)
+            if earlier and earlier != Usage():
+                result.attempts += (replace(result.attempts[0], usage=earlier),)
             terms = json.loads(pending.record)
             kind, fingerprint, record = self._entry_for(result, terms, batch_id, may_hold=True)
             self.journal.change(pending.number, kind=kind, fingerprint=fingerprint, record=record)
-        if place is not None:
-            self._give(place, kind, pending.number)
-            self.report.pending -= 1
-            self._views.is_current &= kind != "answer"
-            if result is not None:
-                self._count(result, kind)
+        if place is None:
+            return
+        self.report.pending -= 1
+        if result is None or kind is None:
+            self.join.standings[place], self.join.entries[place] = Standing.OPEN, 0
+            return
+        self._give(place, kind, pending.number)
+        self._count(result, kind)
+        if kind == "answer":
+            self._unshown.append(answer_line(self.rows[place], fingerprint, record))
+
+    def keep_settled(self, *, sync: bool) -> None:
+        """Commit what `settle` has been given, and show the answers."""
+        lines, self._unshown = self._unshown, []
+        self.journal.commit(sync=sync)
+        if lines:
+            self._show(b"".join(lines))
 
     def show_answers(self) -> None:
         """Bring the output up to date, unless these settings have never produced an answer."""
@@ -161,8 +193,14 @@ class Work:
         with suppress(Stopped):  # then the next run does it
             self._views.write_failures(self.join)
 
+    def _show(self, lines: bytes) -> None:
+        if self._views.is_current and not self._views.was_changed():
+            self._views.add_answer(lines)
+        elif not self.is_output_behind:
+            self.show_answers()
+
     def _joined(self) -> Join:
-        number = self._settings_number
+        number = self.settings_number
         return Join(self._inputs, self.settings, number, self.journal, self._checkpoint)
 
     def _read_output(self, converter: Converter) -> None:
@@ -171,11 +209,12 @@ class Work:
         if converter.count > before:
             self.join, self._views.is_current = self._joined(), False
 
-    def _retire(self, key: str) -> None:
+    def _retire(self, key: str, tried: Set[int]) -> None:
         join, place = self.join, self._inputs.places.get(key)
         if place is None:
             raise ConfigError(f"redo names the id {key!r}, which the input does not have.")
-        if join.standings[place] in (Standing.ANSWERED, Standing.HELD):
+        is_paid_for = join.standings[place] in (Standing.ANSWERED, Standing.HELD)
+        if is_paid_for and join.entries[place] not in tried:
             self.journal.change(join.entries[place], kind="retired")
             join.standings[place], join.entries[place], join.lines[place] = Standing.OPEN, 0, 0
             join.cut_short.discard(place)
@@ -212,7 +251,7 @@ class Work:
             self.journal.remove(join.entries[place])
         elif join.standings[place] == Standing.HELD:
             self.journal.change(join.entries[place], kind="retired")
-        join.standings[place], join.entries[place] = STANDINGS.get(kind, Standing.OPEN), number
+        join.standings[place], join.entries[place] = STANDINGS[kind], number
         join.settings_work |= kind == "answer"
 
     def _count(self, result: Result, kind: Kind) -> None:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import BatchReport, CancelToken
+from .._jobs.batches.options import batch_options
 from .._jobs.report import BUDGETS, blank_rows, summary
 from .._jobs.run import Run, RunOptions
 from .._map.map import DEFAULT_CONCURRENCY
@@ -36,6 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--retry-failed", action="store_true", help="also resend invalid and filtered answers")
     add("--redo", action="store_true", help="allow many answered rows to be bought again")
     add("--redo-id", action="append", metavar="ID", help="buy this row again; may be repeated")
+    add("--batch-api", action="store_true", help="use the provider's Batch API, at half the price")
+    add(
+        "--no-wait",
+        action="store_true",
+        help="collect and submit once; exit 75 while pending",
+    )
+    add("--finish-by", metavar="TIME", help="at this time, such as 06:30, send the rest live")
+    add("--cancel", action="store_true", help="cancel the job's batches, and collect what was done")
     add(
         "--concurrency",
         type=int,
@@ -67,8 +76,16 @@ def run(arguments: argparse.Namespace) -> int:
         redo_ids=arguments.redo_id or (),
         dry_run=arguments.dry_run,
         progress=sys.stderr.isatty(),
+        batches=batch_options(
+            batch_api=arguments.batch_api,
+            wait=not arguments.no_wait,
+            cancel=arguments.cancel,
+            finish_by=arguments.finish_by,
+            tell=say,
+        ),
     )
-    request = request_from(arguments) | {"cancel": _cancel_on_signals()}
+    token = _cancel_on_signals()
+    request = request_from(arguments) | {"cancel": token}
     with client_from(arguments) as client:
         batch = Run(client._models, None, options, request)
         for warning in batch.warnings:
@@ -84,8 +101,12 @@ def run(arguments: argparse.Namespace) -> int:
         # A small sample ends before its failures can stop it, and should still name their cause.
         cause = f"{batch.last_error} " if batch.last_error and not report.answered else ""
         say(cause + summary(report, batch.paths.failed))
-    if report.stopped_by == "cancel":
+    if report.stopped_by == "cancel" and token.cancelled:
         return INTERRUPTED
+    if options.batches and report.pending:  # one budget holds for all the runs that this asks for
+        return TRY_AGAIN
+    if arguments.cancel:
+        return OK
     # A wrapper that retries on 75 would get a new budget each time.
     if report.permanent_failures or report.stopped_by in BUDGETS:
         return FAILED

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from secrets import token_hex
 from typing import Any, Literal, get_args
 
 from ..._base.reply import Json
@@ -89,14 +90,14 @@ class ScriptedBatches(list[ScriptedBatch]):
 
     def _add_file(self, prefix: str, name: str, content: bytes | None) -> str:
         """Without `content`, this only sets the id aside."""
-        file_id = f"{prefix}{len(self._file_names)}"
+        file_id = f"{prefix}{token_hex(8)}"
         self._file_names[file_id] = name
         if content is not None:
             self.files[file_id] = content
         return file_id
 
     def _new(self, prefix: str, rows: Mapping[str, ReceivedRequest], given: Json) -> ScriptedBatch:
-        return ScriptedBatch(self, f"{prefix}{len(self)}", rows, given)
+        return ScriptedBatch(self, f"{prefix}{token_hex(8)}", rows, given)
 
     def _has_room_for(self, batch: ScriptedBatch) -> bool:
         tokens = batch._tokens + sum(other._tokens for other in self if other._is_enqueued)

@@ -22,7 +22,7 @@ class GeminiApi(VendorApi):
         batches.files[file_id] = batches.files.get(file_id, b"")[:offset] + self.request.body
         if "finalize" not in command:
             return Served(b"", {"X-Goog-Upload-Status": "active"})
-        body = json.dumps({"file": self._describe_file(file_id)}).encode()
+        body = json.dumps({"file": self.describe_file(file_id)}).encode()
         return Served(body, {"X-Goog-Upload-Status": "final"})
 
     def create(self, model: str) -> Json:
@@ -49,7 +49,7 @@ class GeminiApi(VendorApi):
 
     def list_files(self) -> Json:
         ids, has_more = self._page(self._own_files(), "pageSize", "pageToken")
-        return _listing("files", [self._describe_file(i) for i in ids], has_more)
+        return _listing("files", [self.describe_file(i) for i in ids], has_more)
 
     def describe(self, batch: ScriptedBatch) -> Json:
         good = sum(status == 200 for status, _ in batch._results.values())
@@ -87,7 +87,8 @@ class GeminiApi(VendorApi):
             batch._files = {"responsesFile": self.batches._add_file(self.file_prefix, "", content)}
         return batch._files
 
-    def _describe_file(self, file_id: str) -> Json:
+    def describe_file(self, file_id: str) -> Json:
+        self._file(file_id)
         name = self.batches._file_names[file_id]
         return {"name": file_id, "displayName": name, "state": "ACTIVE"}
 

@@ -16,7 +16,7 @@ class OpenAIApi(VendorApi):
             heading, _, content = part.partition(b"\r\n\r\n")
             if name := re.search(rb'name="file"; filename="(.*?)"', heading):
                 file_id = self.batches._add_file(self.file_prefix, name[1].decode(), content[:-2])
-                return self._describe_file(file_id)
+                return self.describe_file(file_id)
         raise Refusal(400, "The form has no file")
 
     def create(self) -> Json:
@@ -42,12 +42,12 @@ class OpenAIApi(VendorApi):
 
     def list_files(self) -> Json:
         ids, has_more = self._page(self._own_files(), "limit", "after")
-        return listing([self._describe_file(file_id) for file_id in ids], has_more)
+        return listing([self.describe_file(file_id) for file_id in ids], has_more)
 
     def describe(self, batch: ScriptedBatch) -> Json:
         good = sum(status == 200 for status, _ in batch._results.values())
         counts = {"total": len(batch.rows), "completed": good, "failed": len(batch._results) - good}
-        errors = {"object": "list", "data": [batch._failure | {"line": None, "param": None}]}
+        errors = {"object": "list", "data": [{"line": None, "param": None} | batch._failure]}
         if batch.state not in ("running", "failed") and batch._files is None:
             batch._files = self._write_results(batch)
         return batch._given | {
@@ -78,13 +78,14 @@ class OpenAIApi(VendorApi):
             for kind, some in lines.items()
         }
 
-    def _describe_file(self, file_id: str) -> Json:
+    def describe_file(self, file_id: str) -> Json:
+        size = len(self._file(file_id))
         return {
             "id": file_id,
             "object": "file",
             "purpose": "batch",
             "filename": self.batches._file_names[file_id],
-            "bytes": len(self._file(file_id)),
+            "bytes": size,
             "created_at": 0,
             "status": "processed",
         }

@@ -32,6 +32,7 @@ _ROUTES: list[tuple[str, type[VendorApi], BatchStep, str]] = [
     (r"DELETE .*/(batches/\w+)", GeminiApi, "delete", "delete_batch"),
     (r"GET .*/files", GeminiApi, "list", "list_files"),
     (r"GET .*/(files/[\w-]+):download", GeminiApi, "download", "download"),
+    (r"GET .*/(files/[\w-]+)", GeminiApi, "poll", "describe_file"),
     (r"DELETE .*/(files/[\w-]+)", GeminiApi, "delete", "delete_file"),
     (r"POST .*/files", OpenAIApi, "upload", "upload"),
     (r"POST .*/batches", OpenAIApi, "create", "create"),
@@ -40,6 +41,7 @@ _ROUTES: list[tuple[str, type[VendorApi], BatchStep, str]] = [
     (r"POST .*/batches/(\w+)/cancel", OpenAIApi, "cancel", "cancel"),
     (r"GET .*/files", OpenAIApi, "list", "list_files"),
     (r"GET .*/files/([\w-]+)/content", OpenAIApi, "download", "download"),
+    (r"GET .*/files/([\w-]+)", OpenAIApi, "poll", "describe_file"),
     (r"DELETE .*/files/([\w-]+)", OpenAIApi, "delete", "delete_file"),
 ]
 _ANY_ROUTE = re.compile(r"/(batches|files)\b|:batchGenerateContent")
