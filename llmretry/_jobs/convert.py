@@ -32,7 +32,10 @@ class Converter:
         self, journal: Journal, settings: Settings, checkpoint: Callable[[], None]
     ) -> None:
         self._journal, self._settings, self._checkpoint = journal, settings, checkpoint
-        self._known: set[int] | None = None
+        #: The answers that the journal had at the start, by whether they are for old formats.
+        self._known: dict[bool, set[int]] = {}
+        query = "SELECT coalesce(max(number), 0) FROM entries"
+        self._last_known: int = journal.connection.execute(query).fetchone()[0]
         #: How many lines have been taken in.
         self.count = 0
 
@@ -47,8 +50,6 @@ class Converter:
 
     def take_in(self, line: Json) -> None:
         """Record a line, unless the journal had its answer already."""
-        if self._known is None:
-            self._known = set(stoppable(self._identities(), self._checkpoint))
         version, owner = line["format_version"], _text(line["id"])
         fingerprint = line.get("fingerprint") and _text(line["fingerprint"])
         old_format = version if version < FORMAT_VERSION else None
@@ -67,7 +68,12 @@ class Converter:
             record = {name: None if name in absent else line.get(name) for name in ANSWER_FIELDS}
             # A value corrected by hand is news, but a validator may make a new one in each run.
             parsed = None if self._settings.has_validator else record["parsed"]
-            if _identity(owner, record, parsed) in self._known:
+            if (is_old := bool(old_format)) not in self._known:
+                self._known[is_old] = set(stoppable(self._identities(is_old), self._checkpoint))
+            if (
+                _identity(owner, None if is_old else fingerprint, record, parsed)
+                in self._known[is_old]
+            ):
                 return
             if version == 1 and isinstance(record["usage"], dict):
                 record["usage"] = Usage().counts() | record["usage"]
@@ -140,19 +146,22 @@ class Converter:
         is_primarys = failure.get("model") in (self._settings.terms["model"], None)
         return is_primarys and (not has_broken or failure["finish_reason"] == "content_filter")
 
-    def _identities(self) -> Iterator[int]:
+    def _identities(self, is_old: bool) -> Iterator[int]:
         kinds: list[Kind] = ["answer", "retired"]
         for kind in kinds:
             for entry in self._journal.entries(kind):
+                if entry.number > self._last_known:
+                    continue
                 record = json.loads(entry.record)
-                yield _identity(entry.owner, record, None)
+                fingerprint = None if is_old else entry.fingerprint  # an old one has been replaced
+                yield _identity(entry.owner, fingerprint, record, None)
                 if record.get("parsed") is not None and not self._settings.has_validator:
-                    yield _identity(entry.owner, record, record["parsed"])
+                    yield _identity(entry.owner, fingerprint, record, record["parsed"])
 
 
-def _identity(owner: str, record: Json, parsed: object) -> int:
-    """An answer is known by its time and its text, under any id. Format 1 had no time."""
-    return hash(repr((record.get("answered_at") or owner, record.get("text"), parsed)))
+def _identity(owner: str, fingerprint: str | None, record: Json, parsed: object) -> int:
+    """An answer is known by its time, request and text, under any id. Format 1 had no time."""
+    return hash(repr((record.get("answered_at") or owner, fingerprint, record.get("text"), parsed)))
 
 
 def _text(value: object) -> str:

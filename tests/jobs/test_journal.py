@@ -163,6 +163,21 @@ def test_a_deleted_output_comes_back_and_a_corrected_one_is_kept(job):
         assert sorted(row["parsed"] for row in rows(job.output)) == ["bug", "praise"]
 
 
+def test_the_output_of_another_machine_can_be_added_though_an_answer_looks_the_same(job):
+    job.scripts["*"] = "bug"
+    job.write("a")
+    job.run()
+    [theirs] = rows(job.output)
+    for path in job.output, job.journal:
+        path.unlink()
+    job.write("b")
+    job.run()
+    theirs["answered_at"] = rows(job.output)[0]["answered_at"]
+    job.output.write_text(job.output.read_text() + json.dumps(theirs) + "\n")
+    job.write("a", "b")
+    assert (job.run(), job.paid_for()) == ([], ["bug", "bug"])
+
+
 def test_chosen_rows_are_bought_again_even_if_that_takes_two_runs(job):
     turns = count()
     job.scripts["*"] = lambda _: str(next(turns))
