@@ -48,7 +48,10 @@ class InputRow(NamedTuple):
 
     @property
     def carried(self) -> Json:
-        return {name: value for name, value in self.fields.items() if name not in self.not_carried}
+        fields = self.fields.copy()
+        for name in self.not_carried:
+            fields.pop(name, None)
+        return fields
 
 
 def digest(value: object) -> str:

@@ -5,6 +5,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import partial
+from json.encoder import encode_basestring_ascii as quoted
 from typing import BinaryIO, NamedTuple
 
 from ..._base.reply import Json
@@ -79,8 +80,15 @@ def decode(data: bytes) -> Json:
 def encode(value: object) -> str:
     """JSON on one line that any reader accepts, pandas included."""
     # Escaped to ASCII, so that no reader splits a line at U+2028 and no terminal obeys one.
-    if type(value) is int and abs(value) < 2**63:  # the encoder is slow to set up, and ids are many
+    # The encoder is slow to set up, so an id and a table's row, which are most values, go round it.
+    if type(value) is int and abs(value) < 2**63:
         return str(value)
+    if type(value) is str and value.isascii():
+        return quoted(value)
+    if type(value) is dict and {*map(type, value.values())} == {str}:
+        text = ", ".join([f"{quoted(name)}: {quoted(item)}" for name, item in value.items()])
+        if "\\ud" not in text:  # it has no surrogate
+            return f"{{{text}}}"
     try:
         data = (text := _strict_json(value)).encode()
         if b"0" * 19 not in data.translate(_DIGITS_AS_ZERO) and not _SURROGATE.search(data):
