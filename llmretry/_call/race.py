@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._attempt.attempt import Attempt, News, Signal
 from .._base import clock
@@ -19,6 +19,11 @@ from .question import ModelRequest, Question
 from .report import Report, log_health
 from .route import Route, Sent
 from .routing import Prepare, Routing, Wait
+
+
+class Backoff(NamedTuple):
+    began: float
+    length: float
 
 
 class Race:
@@ -42,8 +47,8 @@ class Race:
         self.flowing: Attempt | None = None
         #: The attempt that is answering, or else the one that failed last, or else the latest.
         self.deciding: Flight | None = None
-        #: The wait after the latest failure: when it began, and its length.
-        self.backoff: tuple[float, float] | None = None
+        #: The wait after the latest failure, until the next attempt is sent.
+        self.backoff: Backoff | None = None
         self.reply: Reply | None = None
         self.cancelled_at: float | None = None
         self.may_race = len(models) > 1 or bool(models[0].policy.hedge)
@@ -82,7 +87,7 @@ class Race:
             self._prepare(step.route, self._question.request_for(step.route.model))
         except ConfigError as unfit:
             self._report.skipping(step.route.model, unfit)
-            self.routing.unfit(step.route)
+            step.route.is_dropped = True
         return now  # a large body takes time to build, and there may be news
 
     def hear(self, attempt: Attempt, news: Signal | Sequence[Any]) -> None:
@@ -114,7 +119,7 @@ class Race:
             self._leftovers.cancel()
         self.inbox.put(None)
 
-    def stop(self, outcome: str, *, may_stay: bool) -> Reply | None:
+    def stop(self, reason: str, *, may_stay: bool) -> Reply | None:
         """End what is still under way, and return what had come of an answer."""
         so_far, now = None, clock.now()
         for route in self.routing.routes:
@@ -123,10 +128,10 @@ class Race:
             self._leftovers = Leftovers(self.inbox, self._question.cancel)
         for flight in list(self.flights.values()):
             if self._leftovers and self._leftovers.adopt(flight, now):
-                self._retire(flight, outcome)
+                self._retire(flight, reason)
             else:
                 flight.stop()
-                self._retire(flight, outcome)
+                self._retire(flight, reason)
                 if so_far is None or flight is self.deciding:
                     so_far = flight.attempt.partial() or so_far
         return so_far
@@ -244,7 +249,7 @@ class Race:
         if request.goes_on and self._shown and self._shown.sent.route is route:
             self.outbox += flight.attempt.reader.take()  # whitespace alone is not yet handed over
         self._prepare(route, request)
-        self.routing.mended(flight.sent, error)
+        self._abandon(self.routing.mended(flight.sent, error))
 
     def _recover(self, flight: Flight, error: LLMError) -> None:
         """Plan what follows a failure, or raise it if nothing may."""
@@ -256,8 +261,8 @@ class Race:
             self.deciding, self.flowing = flight, None
         is_final = (flight.is_shown and not self._restart) or not flight.may_be_repeated
         mended = flight.request.replacement(error, attempt)
-        if mended and is_final and not mended.goes_on:
-            mended = None
+        if mended and (is_final or routing.committed) and not mended.goes_on:
+            mended = None  # it would begin the answer again
         if mended:
             self._follow(flight, mended, error)
         elif routing.failed(sent, error, flight.blame(error), now, final=is_final):
@@ -268,7 +273,7 @@ class Race:
             self._start_over(sent.route)
         if not self.flights and (retry := routing.next_retry(now)):
             route, delay = retry[0], round(retry[1], 6)  # so that a hint is shown as it was given
-            self.backoff = now, delay
+            self.backoff = Backoff(now, delay)
             self.outbox.append(
                 self._report.retrying(
                     sent.number, routing.most_retries, route.model, delay, planned=bool(mended)

@@ -124,6 +124,10 @@ class Runner:
         finally:
             try:
                 self._end()
+            except BaseException:  # Ctrl-C, which must still leave nothing running
+                self.cancel()
+                self._scope.close()
+                raise
             finally:
                 race.let_go()
         yield Done(self.result())
@@ -187,12 +191,11 @@ class Runner:
         if race.flights and (race.inbox.items or monitor.get().has_just_resumed(now)):
             due = now + _FRESH  # an answer may be lying unread, so nothing is overdue yet
         elif self._must_wait_for_seat(now):
-            due = race.routing.total_due
+            due = inf
         else:
             attempts = race.routing.attempts
             due = race.advance(now)
-            is_refused = self._seat and any(route.limited_at for route in self._routes)
-            if self._seat and is_refused and due > now and not race.flights:
+            if self._seat and due > now and self._is_set_aside():
                 self._seat.give_up()
             if race.routing.attempts > attempts and len(race.flights) == 1:
                 self._tick_at, self._queued_at = now + TICK, None
@@ -203,11 +206,18 @@ class Runner:
             self._tell_of_wait(now, due)
         return min(due, self._tick_at)
 
-    def _must_wait_for_seat(self, now: float) -> bool:
-        race, backoff = self._race, self._race.backoff
-        if not self._seat or race.flights or now >= race.routing.total_due:
+    def _is_set_aside(self) -> bool:
+        """Whether it waits out a refusal, with nobody in line behind it and no deadline."""
+        race = self._race
+        if race.flights or race.routing.total_due < inf:
             return False
-        return not (backoff and now < sum(backoff) - 1e-3) and not self._seat.take(self.wake)
+        refused = [route for route in self._routes if route.limited_at is not None]
+        return any(not (r.is_at_gate and r.gate) or r.gate.is_set_aside for r in refused)
+
+    def _must_wait_for_seat(self, now: float) -> bool:
+        backoff = self._race.backoff
+        is_resting = backoff and now < backoff.began + backoff.length - 1e-3  # which is rounded
+        return bool(self._seat and not is_resting and not self._seat.take(self.wake))
 
     def _read_memory(self) -> None:
         for records in {known.records for known in self._shared}:
@@ -226,8 +236,8 @@ class Runner:
             waiting = waits[race.routing.winner or next(iter(waits))]
         elif self._queued_at is not None:
             waiting = Waiting("rate_limit", now - self._queued_at, due - self._queued_at)
-        elif race.backoff and now - race.backoff[0] > TICK / 2:
-            waiting = Waiting("backoff", now - race.backoff[0], race.backoff[1])
+        elif race.backoff and now - race.backoff.began > TICK / 2:
+            waiting = Waiting("backoff", now - race.backoff.began, race.backoff.length)
         if waiting:
             race.outbox.append(replace(waiting, call_id=self._report.call_id))
 

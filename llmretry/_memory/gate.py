@@ -52,6 +52,11 @@ class Gate:
         #: Whether a limit that the user declared cannot be met in time.
         self.is_hopeless = False
 
+    @property
+    def is_set_aside(self) -> bool:
+        """Whether it is a retry that no new call waits behind."""
+        return bool(self._turn and self._turn.is_set_aside)
+
     def wait(self, now: float) -> float:
         """Return 0 if the request goes now, or else about how long it would have to wait."""
         has_limits = self._declares or self._ledger.value.buckets

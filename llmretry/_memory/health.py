@@ -49,9 +49,8 @@ class Health(NamedTuple):
             starts = (round(now - sent, 3), *starts[: _STARTS_KEPT - 1])
         elif streamed is not None:
             plain_starts = (round(now - sent, 3), *plain_starts[: _STARTS_KEPT - 1])
-        if (
-            down and (sent if self.breaks else now) >= turned
-        ):  # or else the news is late, and older than the trouble
+        # News can come late, and then an answer may be older than the trouble.
+        if down and (sent if self.breaks else now) >= turned:
             down, turned = "", sent
         times = max(self.answered, sent), self.trouble, turned, self.probe_due
         return Health(down, self.breaks, self.failures, 0, starts, plain_starts, *times)

@@ -178,7 +178,7 @@ class Call:
         name = route.model.name
         terms = self.terms.get(name, Terms()) if isinstance(self.terms, dict) else self.terms
         if terms is None:
-            self.routing.unfit(route)
+            route.is_dropped = True
         route.terms = terms
         route.demand = lambda: Demand(self.tokens, declared=route.model.limits)
 
@@ -276,7 +276,7 @@ class Call:
             return
         may_have_written = sent.terms.effects is Effects.WRITES and not _was_refused(error)
         if make_error == "mend":
-            routing.mended(sent, error)
+            self._hang_up(routing.mended(sent, error))
         elif routing.failed(sent, error, blame, now, final=sent in self.shown or may_have_written):
             self._end(error)
         sent.gate.leave_turn()

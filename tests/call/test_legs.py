@@ -158,3 +158,11 @@ def test_a_server_that_goes_nowhere_is_left(serve, streaming):
         error = failure_of(provider.client("gemini", streaming=streaming).complete, "Hi")
         assert (type(error), error.transient) == (TruncatedStream, False)
         assert len(provider.requests) == requests
+
+
+def test_an_invalid_answer_is_not_reasked_once_an_earlier_leg_has_been_shown(serve):
+    provider = serve(leg("prose", token="a"), leg(""), leg("1"))
+    stream = provider.client("gemini").stream("Hi", output=int, reask=1)
+    texts = []
+    error = failure_of(lambda: texts.extend(stream.text()))
+    assert (type(error), texts, len(provider.requests)) == (llmretry.InvalidOutput, ["prose"], 2)

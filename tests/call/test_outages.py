@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llmretry
+from llmretry._call.blame import Blame, blame_for
 
 from .simulator import HANG, STALL, Answer, World, between, broken, in_turn, quick, refusal
 
@@ -184,7 +185,12 @@ def test_nor_does_what_was_learned(history, primary, others, policy):
     used.run().servers = later
     alone = world_of(primary)
     if alone.call(alone.client(**policy)).by:
-        assert new.call(new.client(**policy)).by and used.call(client).by
+        assert new.call(new.client(**policy)).by
+        # The one exception: a fallback's refusal waits only so long for a model that is down.
+        call = used.call(client)
+        assert call.by or (
+            blame_for(call.error, client.policy) is Blame.ANSWER and call.seconds > 15
+        )
 
 
 @many

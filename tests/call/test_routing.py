@@ -10,7 +10,18 @@ from llmretry._call.effects import Effects
 from llmretry._call.route import Terms
 from llmretry._memory.health import Health
 
-from .simulator import HANG, Answer, World, between, broken, client_of, in_turn, quick, refusal
+from .simulator import (
+    HANG,
+    STALL,
+    Answer,
+    World,
+    between,
+    broken,
+    client_of,
+    in_turn,
+    quick,
+    refusal,
+)
 
 BUSY, BAD = refusal(), refusal(llmretry.BadRequest, status=400)
 BAD_KEY, LIMITED = refusal(llmretry.AuthError, status=401), refusal(llmretry.RateLimited)
@@ -344,6 +355,70 @@ def test_a_primary_that_is_thought_down_still_overrules_a_fallbacks_filter():
     assert world.call(with_health(world.client(), **DOWN)).order == "ba"
 
 
+@pytest.mark.parametrize("probe_due", [0, 1e6])
+@pytest.mark.parametrize("primary", [HANG, BUSY, BAD], ids=["hang", "503", "400"])
+def test_but_a_refusal_is_not_held_back_long_for_a_primary_that_is_down(primary, probe_due):
+    world = World(a=primary, b=FILTERED, c=quick())
+    call = world.call(with_health(world.client(), **DOWN | {"probe_due": probe_due}))
+    assert (call.error.code, "c" in call.order) == ("content_filter", False)
+    assert call.seconds == pytest.approx(15.05) or (primary is not HANG and call.seconds < 15)
+
+
+def test_a_primary_that_begins_after_such_a_refusal_gets_all_the_time_it_needs():
+    world = World(a=in_turn(Answer(1, 20, llmretry.TruncatedStream), quick()), b=FILTERED)
+    assert world.call(with_health(world.client(), **DOWN)).by == "a"
+
+
+def test_a_refusal_that_the_caller_has_been_shown_is_not_overruled():
+    world = World(a=quick(), b=INVALID)
+    assert world.call(with_health(world.client(), **DOWN), streams=True).order == "b"
+
+
+def test_a_replicas_refusal_does_not_hang_up_on_the_primary():
+    assert one_call({"replicas": ["b"], "fallbacks": []}, a=quick(20), b=FILTERED).by == "a"
+
+
+def test_after_output_the_error_is_that_models():
+    call = one_call(call={"streams": True}, a=BUSY, b=in_turn(Answer(1, 2, "mend"), BAD))
+    assert (call.order, call.error.status) == ("abb", 400)
+
+
+def test_after_output_no_other_models_silence_holds_up_the_next_leg():
+    legs = in_turn(Answer(3, 4, "mend"), BUSY, quick())
+    call = one_call({"hedge": 2}, {"streams": True}, a=legs, b=HANG)
+    assert (call.order, call.seconds < 7) == ("abaa", True)
+
+
+def test_a_preferred_model_that_has_begun_stays_where_time_may_run_out():
+    assert one_call({"total_timeout": 20}, a=quick(13), b=STALL).by == "a"
+    call = one_call({"total_timeout": 40}, a=quick(16, 9), b=quick(2, 9))
+    assert call.hung_up == {call.sent[1]: 17}
+
+
+def test_a_mended_request_replaces_its_hedge_and_goes_beside_any_other():
+    call = one_call({"hedge": 1}, a=in_turn(Answer(inf, 2, "mend"), HANG, quick()))
+    assert (call.order, call.hung_up) == ("aaa", {call.sent[1]: 2})
+    call = one_call({"hedge": 1}, a=in_turn(Answer(inf, 2, "mend"), quick()), b=HANG)
+    assert (call.order, call.times) == ("aba", [0, 1, 2])
+
+
+def test_a_mended_request_that_must_wait_for_a_limit_lets_another_model_go():
+    call = one_call({"requests_per_minute": 1}, a=Answer(inf, 2, "mend"), b=quick())
+    assert (call.order, call.times) == ("ab", [0, 2])
+
+
+def test_other_calls_timeouts_leave_a_call_time_for_a_retry():
+    world = World(a=in_turn(HANG, quick()))
+    call = world.call(with_health(world.client(total_timeout=200), timeouts=2))
+    assert (windows(call), call.by) == ([100, 60], "a")
+
+
+def test_an_attempt_with_no_window_does_not_keep_later_probes_out_for_ever():
+    world = World(a=in_turn(HANG, quick(2)), b=quick(0.1, 0))
+    client = with_health(world.client(start_timeout=None), **DOWN | {"probe_due": 0})
+    assert [world.call(client, at=at).order for at in (0, 31, 40)] == ["ab", "ab", "a"]
+
+
 def test_the_total_deadline_ends_the_call():
     call = one_call({"total_timeout": 20}, a=HANG, b=HANG, c=BUSY)
     assert (type(call.error), call.seconds) == (llmretry.TotalTimeout, 20)
@@ -351,7 +426,7 @@ def test_the_total_deadline_ends_the_call():
 
 def test_after_output_only_its_model_may_go_on():
     """As when an answer comes in several legs, and one of them fails before its own output."""
-    legs = in_turn(Answer(1, 2, "mend"), BUSY, BUSY, quick(9))
+    legs = in_turn(Answer(1, 2, "mend"), BUSY, BUSY, quick(2))
     call = one_call({"hedge": 3}, {"streams": True}, a=quick(5.2), b=legs, c=quick())
     assert (call.order, call.by) == ("abbbb", "b")
     legs = in_turn(Answer(1, 2, "mend"), BUSY, quick())
@@ -465,9 +540,9 @@ def probe_times(world):
 
 def test_a_probe_goes_beside_the_fallback_and_ever_more_rarely():
     world = World(a=refusal(after=0.01), b=quick(0.05, 0))
-    world.callers([world.client()], 500, pause=0.01).run()
+    world.callers([world.client()], 500, pause=0.2).run()
     times = probe_times(world)
-    assert times[:8] == [0, 0, 0, 1, 2, 3, 4, 5]
+    assert times[:8] == [0, 0, 1, 2, 3, 4, 5, 6]
     assert times[-1] - times[-2] == 60
     assert 1.23 < times[-6] / times[-7] < 1.27
     assert {tuple(call.times) for call in world.calls[3:]} == {(0,), (0, 0)}
@@ -475,9 +550,9 @@ def test_a_probe_goes_beside_the_fallback_and_ever_more_rarely():
 
 @pytest.mark.parametrize(("hint", "gap"), [(30, 30), (5000, 300)])
 def test_a_hint_sets_the_gap_between_probes(hint, gap):
-    world = World(a=hinting(hint), b=quick(0.1, 0))
+    world = World(a=hinting(hint), b=quick(0.3, 0))
     world.callers([world.client()], 2.5 * gap).run()
-    assert probe_times(world)[3] == gap
+    assert probe_times(world)[3] == gap + 1
     assert len(probe_times(world)) == 5
 
 
@@ -488,7 +563,8 @@ def test_a_model_that_is_down_is_asked_last_but_is_asked():
 
 def test_a_fallback_behind_a_healthy_primary_is_not_probed():
     world = World(a=quick(), b=quick())
-    assert world.call(with_health(world.client(), 1, **DOWN | {"probe_due": 0})).order == "a"
+    client = with_health(world.client(), 1, **DOWN | {"probe_due": 0})
+    assert (world.call(client).order, health_of(client, 1).probe_due) == ("a", 0)
 
 
 def test_when_all_are_down_they_are_asked_together_and_no_probe_is_claimed():
@@ -529,8 +605,10 @@ def drained(client, name):
 
 def test_a_drained_model_goes_after_one_that_is_down_and_is_not_probed():
     world = World(a=quick(), b=BAD, c=BAD)
+    assert world.call(drained(world.client(), "a")).order == "bca"
     client = with_health(drained(world.client(), "a"), **DOWN | {"probe_due": 0})
     assert world.call(with_health(client, 1, **DOWN)).order == "cba"
+    assert health_of(client).probe_due == 0
     assert world.call(client, at=101).order == "a"
 
 
@@ -602,12 +680,12 @@ def test_low_priority_waits_out_a_429_and_leaves_after_any_other_failure():
 
 
 @pytest.mark.parametrize(
-    ("low", "until", "by"), [(True, 100, "a"), (False, 100, None), (True, 2000, None)]
+    ("low", "until", "by"), [(True, 100, "a"), (False, 100, None), (True, 800, None)]
 )
 def test_low_priority_spends_no_retry_on_a_429_while_others_get_through(low, until, by):
     world = World(a=lambda now, call: LIMITED if call is ours and now < until else quick(0.1, 0))
     ours = world.start(client := world.client(max_retries=1), at=1, low=low)
-    world.callers([client], until, pause=0.1).run()
+    world.callers([client], until, pause=0.3).run()
     assert ours.by == by
     assert ours.seconds < 700 and len(ours.sent) < 45
 

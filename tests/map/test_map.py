@@ -346,3 +346,9 @@ def test_retries_after_a_rate_limit_keep_to_the_concurrency(serve):
 def test_a_run_waits_for_a_rate_limit_rather_than_use_a_fallback(serve, priority, model):
     client = serve(Status(429), "Hi").client(model="a", fallbacks=["b"])
     assert [reply.model for reply in client.map(["Hi"], priority=priority)] == [model]
+
+
+def test_a_call_with_a_deadline_keeps_its_seat(serve):
+    provider = serve(Status(429, retry_after=0.05), "Hi")
+    list(provider.client(total_timeout=60).map(["a", "b"], 1))
+    assert [request.prompt for request in provider.requests] == ["a", "a", "b"]
