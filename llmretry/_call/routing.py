@@ -198,6 +198,7 @@ class Routing:
     def answered(self, sent: Sent) -> list[Sent]:
         """An attempt has the whole answer. Those still running after this may outlive the call."""
         sent.route.learn_of_answer()
+        self.winner = sent
         self.running.remove(sent)
         return self._without([s for s in self.running if s.has_begun or s.route is sent.route])
 

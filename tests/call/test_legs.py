@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from llmretry import BadRequest, ProviderError, TruncatedStream, Usage
+from llmretry import BadRequest, InvalidOutput, ProviderError, TruncatedStream, Usage
 from llmretry._protocols.replies.legs import MOST_IDLE_LEGS
 from llmretry.testing import Cut, Stall, Status
 
@@ -165,4 +165,4 @@ def test_an_invalid_answer_is_not_reasked_once_an_earlier_leg_has_been_shown(ser
     stream = provider.client("gemini").stream("Hi", output=int, reask=1)
     texts = []
     error = failure_of(lambda: texts.extend(stream.text()))
-    assert (type(error), texts, len(provider.requests)) == (llmretry.InvalidOutput, ["prose"], 2)
+    assert (type(error), texts, len(provider.requests)) == (InvalidOutput, ["prose"], 2)
