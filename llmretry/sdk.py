@@ -1,28 +1,47 @@
-"""Our deadlines and retries underneath the official OpenAI, Anthropic and Google SDKs."""
+"""Our deadlines, retries and failover underneath the official OpenAI, Anthropic and Google SDKs."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Unpack
+import sys
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from http.cookiejar import CookieJar
+from typing import Any, Self, Unpack
 
 import httpx2
 
-from ._base.errors import LLMError, Timeout
+from ._base.errors import LLMError
 from ._base.policy import POLICY_FIELDS, PolicyOptions, check_names
 from ._base.threads import PerProcess
 from ._call.runner import OnEvent, checked_on_event
+from ._client import Client, MemoryPlace, Priority, with_models
 from ._http.auth import authorize
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._http.proxies import proxy_for
-from ._http.request import HttpRequest, whole
-from ._protocols.framing.joiner import object_in
+from ._http.request import HttpRequest, split_url, whole
+from ._relay.failures import Break, Failure, Refusal, break_of
+from ._relay.models import Models
 from ._relay.relay import BodyStream, Relay
-from ._relay.request import RelayedRequest, route_of
+from ._relay.request import SdkRequest, account_of, is_relayed, sdk_request
 
 __all__ = ["http_client"]
+
+# What the OpenAI and Anthropic SDKs pass on when their user has given no timeout.
+_SDK_DEFAULT = httpx2.Timeout(600, connect=5)
+_NOT_GIVEN = _SDK_DEFAULT.as_dict()
+_MOST_COOKIE_JARS = 1024
 
 
 def http_client(
     *,
+    fallbacks: Sequence[Client | str] = (),
+    replicas: Sequence[Client | str] = (),
+    name: str | None = None,
+    memory: MemoryPlace = None,
+    requests_per_minute: float | None = None,
+    tokens_per_minute: float | None = None,
+    priority: Priority = None,
+    prices: Mapping[str, float] | None = None,
     on_event: OnEvent | None = None,
     progress: bool = False,
     verify: Verify = True,
@@ -33,50 +52,113 @@ def http_client(
 ) -> httpx2.Client:
     """An HTTP client to give to an SDK. Its arguments mean what they do for a ``Client``. ::
 
-        client = openai.OpenAI(http_client=http_client(start_timeout=20))
+        client = openai.OpenAI(http_client=http_client(fallbacks=["azure:my-deployment"]))
 
-    Generations and embeddings go through llmretry's retry loop. Any other request is sent once.
+    The SDK's ``timeout`` holds, and so does its ``max_retries`` unless one is given here.
+    Generations and embeddings go through llmretry. Any other request is sent as it is.
     """
     check_names(policy, POLICY_FIELDS, "option")
-    on_event = checked_on_event(on_event)
-    options = ConnectionOptions(verify, cert, proxies, auth)
-    transport = _Transport(Relay(options, policy, on_event, progress), options)
-    return httpx2.Client(transport=transport, follow_redirects=True)  # as the SDKs' own clients do
+    options = {
+        "fallbacks": fallbacks,
+        "replicas": replicas,
+        "name": name,
+        "memory": memory,
+        "requests_per_minute": requests_per_minute,
+        "tokens_per_minute": tokens_per_minute,
+        "priority": priority,
+        "prices": prices,
+        **policy,
+    }
+    connection = ConnectionOptions(verify, cert, proxies, auth)
+    relay = Relay(Models(connection, with_models(options)), checked_on_event(on_event), progress)
+    return _SharedClient(
+        transport=_Transport(relay, connection),
+        cookies=_GivenCookies(),
+        timeout=_SDK_DEFAULT,
+        follow_redirects=True,  # as the SDKs' own clients do
+    )
+
+
+class _SharedClient(httpx2.Client):
+    """Many SDK objects may have it, and each closes it. So that closes only idle connections."""
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class _GivenCookies(CookieJar):
+    """Holds only what the user puts in. The transport keeps a server's cookies apart, by key."""
+
+    def extract_cookies(self, response: Any, request: Any) -> None:
+        pass
+
+    def __deepcopy__(self, memo: object) -> "_GivenCookies":
+        jar = _GivenCookies()
+        for cookie in self:
+            jar.set_cookie(cookie)
+        return jar
 
 
 class _Transport(httpx2.BaseTransport):
     def __init__(self, relay: Relay, options: ConnectionOptions) -> None:
         self._relay = relay
         self._options = options
-        self._direct: PerProcess[dict[object, httpx2.HTTPTransport]] = PerProcess(dict)
+        self._direct: PerProcess[dict[object, _Direct]] = PerProcess(dict)
+        self._cookies_of = lru_cache(_MOST_COOKIE_JARS)(lambda account: httpx2.Cookies())
+        self._has_cookies = False
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of the client shares the connections, and what was learned."""
+        return self
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        origin = request.url.scheme, request.url.netloc
+        if self._has_cookies:
+            self._jar_for(request).set_cookie_header(request)
+        response = self._send(request)
+        if "set-cookie" in response.headers:
+            self._has_cookies, response.request = True, request
+            self._jar_for(request).extract_cookies(response)
+        return response
+
+    def close(self) -> None:
+        self._relay.models.close()
+        self._direct.take()
+
+    def _jar_for(self, request: httpx2.Request) -> httpx2.Cookies:
+        return self._cookies_of((account_of(_headers_of(request)), request.url.params.get("key")))
+
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
+        url = str(request.url)
+        origin = split_url(url)[0]
         # A redirect inherits the extensions, so this tells one that has left the first origin.
         if request.extensions.setdefault("llmretry_origin", origin) != origin:
             return self._send_once(request, self._options.elsewhere())
-        if ours := _relayed(request):
-            return self._send_relayed(ours, request.extensions.get("timeout", {}).get("read"))
+        if is_relayed(request.method, url) and (ours := sdk_request(_outgoing(request, url))):
+            return self._send_relayed(request, ours)
         return self._send_once(request, self._options)
 
-    def close(self) -> None:
-        self._relay.close()
-        for transport in list((self._direct.take() or {}).values()):
-            transport.close()
-
-    def _send_relayed(self, ours: RelayedRequest, timeout: float | None) -> httpx2.Response:
-        headers = ours.outgoing.headers
-        if not headers.get("authorization", "").startswith("AWS4"):  # which signs the headers
-            # A compressing proxy would hold a stream's events back.
-            headers["accept-encoding"] = "identity" if ours.streaming else "gzip"
-        status, received, body = self._relay.answer(ours, timeout)
+    def _send_relayed(self, request: httpx2.Request, ours: SdkRequest) -> httpx2.Response:
+        if not ours.is_signed:  # a compressing proxy would hold a stream's events back
+            ours.written.headers["accept-encoding"] = "identity" if ours.streaming else "gzip"
+        timeouts = request.extensions.get("timeout", _NOT_GIVEN)
+        ours.written.connect_timeout = timeouts.get("connect")
+        outcome = self._relay.answer(ours, None if timeouts == _NOT_GIVEN else timeouts.get("read"))
+        if isinstance(outcome, Failure):
+            return _failed(request, ours, outcome)
+        status, headers, body = outcome
         stream = httpx2.ByteStream(body) if isinstance(body, bytes) else _Body(body)
-        return httpx2.Response(status, headers=_raw_response(received), stream=stream)
+        return httpx2.Response(status, headers=_raw_response(headers), stream=stream)
 
     def _send_once(self, request: httpx2.Request, options: ConnectionOptions) -> httpx2.Response:
         """Send it as the SDK's own client would, but with our certificates, proxies and auth."""
         if options.auth:
-            outgoing = _outgoing(request)
+            outgoing = _outgoing(request, str(request.url))
             authorize(outgoing, options.auth)
             outgoing.headers.pop("content-length", None)
             request = httpx2.Request(
@@ -87,36 +169,79 @@ class _Transport(httpx2.BaseTransport):
                 extensions=request.extensions,
             )
         proxy = proxy_for(f"{request.url.scheme}://{request.url.netloc.decode()}", options.proxies)
-        direct, key = self._direct.get(), (proxy, options is self._options)
-        transport = direct.get(key) or direct.setdefault(key, _direct_transport(proxy, options))
-        return transport.handle_request(request)
+        known, key = self._direct.get(), (proxy, options is self._options)
+        direct = known.get(key) or known.setdefault(key, _Direct(proxy, options))
+        response = direct.transport.handle_request(request)
+        response.extensions["llmretry_connections"] = direct
+        return response
 
 
-def _direct_transport(proxy: str, options: ConnectionOptions) -> httpx2.HTTPTransport:
-    proxy_tls = options.proxy_context() if proxy.startswith("https") else None
-    return httpx2.HTTPTransport(
-        verify=options.server_context(),
-        proxy=httpx2.Proxy(proxy, ssl_context=proxy_tls) if proxy else None,
-        limits=httpx2.Limits(max_connections=1000, max_keepalive_connections=100),  # the SDKs' own
+class _Direct:
+    """The connections for requests that are not relayed. They close when nothing holds this.
+
+    Each response holds it, so that closing the client does not cut another thread's download.
+    """
+
+    def __init__(self, proxy: str, options: ConnectionOptions) -> None:
+        proxy_tls = options.proxy_context() if proxy.startswith("https") else None
+        self.transport = httpx2.HTTPTransport(
+            verify=options.server_context(),
+            proxy=httpx2.Proxy(proxy, ssl_context=proxy_tls) if proxy else None,
+            limits=httpx2.Limits(max_connections=1000, max_keepalive_connections=100),  # the SDKs'
+        )
+        weakref.finalize(self, self.transport.close).atexit = False
+
+
+def _failed(request: httpx2.Request, ours: SdkRequest, failure: Failure) -> httpx2.Response:
+    """Have the SDK raise its own error for `failure`, and try again only if it may."""
+    error, form, may_retry = failure
+    advice = {"x-should-retry": "true" if may_retry else "false"}
+    if isinstance(form, Refusal):
+        headers = _raw_response({**form.headers, **advice})
+        return httpx2.Response(form.status, headers=headers, stream=httpx2.ByteStream(form.body))
+    raised = _as_httpxs(form, error) if form else error
+    if may_retry or "x-stainless-lang" not in request.headers:
+        raise raised
+    # The OpenAI and Anthropic SDKs retry what a transport raises. Each has ways around that.
+    if ours.protocol != "anthropic":
+        raise _as_the_sdks("openai", raised, request)
+    if not ours.streaming:
+        return httpx2.Response(200, headers=advice, stream=_Failing(raised))
+    # A 200 would raise only once the stream is read. The body of an error is read at once.
+    own = _as_the_sdks("anthropic", raised, request)
+    return httpx2.Response(502, headers=advice, stream=_Failing(own))
+
+
+def _as_the_sdks(package: str, error: Exception, request: httpx2.Request) -> Exception:
+    sdk = sys.modules.get(package)
+    if sdk is None or not isinstance(error, httpx2.TransportError):
+        return error
+    is_timeout = isinstance(error, httpx2.TimeoutException)
+    own: Exception = (sdk.APITimeoutError if is_timeout else sdk.APIConnectionError)(
+        request=request
     )
+    own.__cause__ = error
+    return own
 
 
-def _relayed(request: httpx2.Request) -> RelayedRequest | None:
-    """The request for the runner, if it is a generation or an embedding."""
-    route = route_of(request.method, request.url.path)
-    if route is None or (document := object_in(request.read())) is None:
-        return None
-    return RelayedRequest(_outgoing(request), document, route)
+def _as_httpxs(form: Break, error: Exception) -> Exception:
+    theirs: Exception = getattr(httpx2, form.value)(str(error))
+    theirs.__cause__ = error
+    return theirs
 
 
-def _outgoing(request: httpx2.Request) -> HttpRequest:
+def _outgoing(request: httpx2.Request, url: str) -> HttpRequest:
+    return HttpRequest(url, _headers_of(request), request.read(), request.method)
+
+
+def _headers_of(request: httpx2.Request) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in request.headers.raw:
         # Latin-1 turns back into the same bytes, whatever encoding the SDK wrote them in.
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     headers.pop("transfer-encoding", None)
-    return HttpRequest(str(request.url), headers, request.read(), request.method)
+    return headers
 
 
 def _raw_response(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
@@ -140,9 +265,15 @@ class _Body(httpx2.SyncByteStream):
         try:
             yield from self._body
         except LLMError as error:
-            # The SDKs turn these two into their own errors, and keep ours as the cause's cause.
-            kind = httpx2.ReadTimeout if isinstance(error, Timeout) else httpx2.ReadError
-            raise kind(str(error)) from error
+            raise _as_httpxs(break_of(error), error) from error
 
     def close(self) -> None:
         self._body.close()
+
+
+class _Failing(httpx2.SyncByteStream):
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __iter__(self) -> Iterator[bytes]:
+        raise self._error

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from hashlib import sha256
+from math import inf
 from typing import Any
 
 from .._base.policy import Policy
@@ -75,6 +76,8 @@ class Model:
     #: The limits that the user declared, as the size of each bucket by name.
     limits: Mapping[str, float] = field(default_factory=dict)
     priority: str | None = None
+    #: The longest that a call of normal priority waits for a limit that the user did not declare.
+    longest_queue: float = inf
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Model":
         if repr(settings) == repr(self.settings):  # not by ==, to which a hedge of 1 s is True

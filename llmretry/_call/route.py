@@ -132,6 +132,7 @@ class Route:
                 now=now,
                 total_due=self.call.total_due,
                 is_low=self.call.is_low,
+                longest_queue=self.model.longest_queue,
             )
         return self.gate.wait(now)
 

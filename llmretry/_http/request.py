@@ -21,6 +21,8 @@ class HttpRequest:
     method: str = "POST"
     #: The URL of the proxy that the transport sent it through, with any password.
     proxy: str = ""
+    #: Seconds after which a new connection is given up. Without it, only a deadline ends the try.
+    connect_timeout: float | None = None
 
 
 def prepared(outgoing: HttpRequest) -> Any:

@@ -24,6 +24,8 @@ class SocketHandle:
         self.is_shut = False
         #: Whether any of the request may have reached the server.
         self.has_sent = False
+        #: The request's own, for the connection to find.
+        self.connect_timeout: float | None = None
         #: Whether the caller was inside a cassette or a mock. The worker sends a moment later.
         self.is_recorded = in_recorder()
 

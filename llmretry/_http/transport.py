@@ -48,6 +48,7 @@ class Transport:
         The proxy and what `auth` changes are written to `outgoing`, for errors to be redacted.
         """
         current_handle.set(handle)
+        handle.connect_timeout = outgoing.connect_timeout
         if self._options.auth is None:
             return self._send_once(outgoing)
         return AuthExchange(outgoing, self._send_once).run(self._options.auth)

@@ -35,12 +35,14 @@ class Gate:
         now: float,
         total_due: float,
         is_low: bool,
+        longest_queue: float = inf,
     ) -> None:
         """`before` served the call's last request to this model. `wake` makes it ask again."""
         self._known, self._ledger, self._demand = known, known.ledger, demand
         self._declares, self._wake, self._policy = declares, wake, policy
         self._since, self._total_due = now, total_due
         self._low_until = now + min(LOW_PATIENCE, (total_due - now) / 2) if is_low else NEVER
+        self._go_by = inf if is_low else now + longest_queue
         self._last_turn: Turn | None = before._turn if before else None
         self._turn: Turn | None = None
         self._id = 0
@@ -64,7 +66,7 @@ class Gate:
             return wait
         if self._turn is None:
             # A guess may delay a call, but it must leave the call time to be answered.
-            go_by = self._since + (self._total_due - self._since) / 2
+            go_by = min(self._go_by, self._since + (self._total_due - self._since) / 2)
             self._turn = Turn(self._known.pacer, now, self._wake, self._last_turn, go_by)
             self._last_turn = None
         if wait := self._turn.wait(now):
@@ -165,8 +167,10 @@ class Gate:
         most = self._policy.retry_after_max
         buckets = [ledger.buckets[name]] if name else ledger.buckets.values()
         window = max([ledger.shut_until - now, *(bucket.window for bucket in buckets)])
-        is_slow = most is not None and window > most and not (name or "").startswith(DECLARED)
-        return min(self._total_due - now, most if is_slow and most is not None else inf)
+        if (name or "").startswith(DECLARED):
+            return self._total_due - now
+        longest = most if most is not None and window > most else inf
+        return min(self._total_due - now, self._go_by - now, longest)
 
     def _book(self, now: float) -> None:
         demand, id = self._demand(), self._id

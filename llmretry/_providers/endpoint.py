@@ -15,6 +15,7 @@ from .._http.request import HttpRequest
 from .._protocols import PROTOCOLS
 from .._protocols.base import Protocol, ProtocolName, in_path
 from .._protocols.replies.builder import ReplyBuilder
+from .._protocols.replies.expected import Expected
 from .._protocols.replies.reader import Reader, ResponseReader
 from .._protocols.requests.body import Body, encode, merged
 from .._protocols.requests.forms import Forms
@@ -40,7 +41,7 @@ _HEADERS = {
     "accept-encoding": "identity",  # a compressing proxy holds events back
     "user-agent": f"llmretry/{VERSION}",
 }
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 _KEY_IN_QUERY = re.compile(r"(api[-_]?)?key=|access_token=", re.IGNORECASE)
 # On Azure, this part of a URL decides which model answers, whatever the body says.
 _DEPLOYMENT = re.compile(r"(?<=/openai/deployments/)[^/?]+")
@@ -146,9 +147,11 @@ class Endpoint:
 
     def outgoing(self, request: Request, body: Body, streaming: bool) -> HttpRequest:
         """What one attempt sends. This runs on its worker, because getting a key may block."""
-        outgoing = HttpRequest(self.urls[streaming], self._headers(), body)
-        if request.flex:
-            outgoing.headers = {**self.provider.flex.headers, **outgoing.headers}
+        return self.post(body, streaming, self.provider.flex.headers if request.flex else {})
+
+    def post(self, body: Body, streaming: bool, headers: Mapping[str, str]) -> HttpRequest:
+        """`body` with our credentials. `headers` go over our defaults, and under the user's own."""
+        outgoing = HttpRequest(self.urls[streaming], self._headers(headers), body)
         if self.cloud and "authorization" not in outgoing.headers:
             self.cloud.authorize(outgoing)
         return outgoing
@@ -163,10 +166,10 @@ class Endpoint:
             return True
         return callable(self.key) and not isinstance(self.key, EnvironmentKey)
 
-    def _headers(self) -> dict[str, str]:
+    def _headers(self, added: Mapping[str, str]) -> dict[str, str]:
         """The headers for one attempt. A key that is a function is asked for anew."""
         # On a cloud, the protocol's version goes in the body.
-        headers = dict(_HEADERS) if self.cloud else {**_HEADERS, **self.protocol.headers}
+        headers = {**_HEADERS, **({} if self.cloud else self.protocol.headers), **added}
         if key := current_key(self.key):
             for name in self.key_headers:
                 headers[name] = f"Bearer {key}" if name == "authorization" else key
@@ -181,7 +184,7 @@ class Endpoint:
         framer = self.cloud.framer() if self.cloud else None
         return Reader(self.protocol, self.traits, request, builder, framer)
 
-    def may_be_silent(self, request: Request) -> bool:
+    def may_be_silent(self, request: Expected) -> bool:
         """Whether the model is expected to reason for this request without a sign of it."""
         asked = request.reasoning
         if not self.traits.heartbeats and asked is None:
@@ -236,7 +239,7 @@ class Endpoint:
         """The new key in place of every old one, wherever the caller had put that."""
         if not callable(key) and not (key := checked_key(key)):
             raise ConfigError(_EMPTY_KEY)
-        old = tuple(name for name in self.extra_headers if name in _KEY_HEADERS)
+        old = tuple(name for name in self.extra_headers if name in KEY_HEADERS)
         if self.is_named:
             key_headers = _key_headers(self.provider, self.protocol_name, key)
         else:

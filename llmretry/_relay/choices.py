@@ -6,17 +6,17 @@ from .._base.reply import Json
 from .._protocols.framing.joiner import Frame, Mark
 from .._protocols.framing.text import TextFramer
 from .._protocols.replies.endings import Ending, ending_of
-from .request import RelayedRequest
+from .request import SdkRequest
 
 
 class AllChoices:
     """A framer that lets the decoder see a finish reason only once every choice has had one."""
 
-    def __init__(self, request: RelayedRequest) -> None:
+    def __init__(self, request: SdkRequest) -> None:
         #: Whether the body is one JSON document, and not a stream.
         self.is_plain = False
         self._wanted = request.choices
-        is_gemini = request.protocol_name == "gemini"
+        is_gemini = request.protocol == "gemini"
         self._keys = ("candidates", "finishReason") if is_gemini else ("choices", "finish_reason")
         self._finished: set[object] = set()
         self._framer = TextFramer()

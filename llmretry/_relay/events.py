@@ -1,6 +1,7 @@
 """A stream's bytes, cut where an SDK can read them. Nothing here judges what they say."""
 
 import re
+from codecs import BOM_UTF8
 
 from .._protocols.framing.joiner import object_in
 
@@ -17,12 +18,15 @@ _UP_TO_LAST_OBJECT = re.compile(rb".*(?<![^\r\n])(?=data: ?\{)", re.DOTALL)
 class EventCutter:
     """Passes on whole lines, and supplies the blank line that some servers leave out.
 
+    It drops a byte order mark, which costs an SDK the first event or the whole stream.
+
     An event's other fields may follow its data. So a blank line is known to be missing only when
     the next data line comes, and the last event waits for that.
     """
 
     def __init__(self, *, drops_comments: bool) -> None:
         self._drops_comments = drops_comments
+        self._has_begun = False
         self._unended = b""  # an event that may yet get its blank line
         self._line = bytearray()  # the unfinished last line
 
@@ -35,6 +39,8 @@ class EventCutter:
         if self._unended or self._line:
             lines, self._unended = b"".join((self._unended, self._line, lines)), b""
         self._line[:] = data[end:]
+        if not self._has_begun:
+            lines, self._has_begun = lines.removeprefix(BOM_UTF8), True
         if self._drops_comments and (lines.startswith(b":") or b"\n:" in lines):
             lines = _COMMENT.sub(b"", lines)
         ending = b"}\r\n\r\n" if lines.endswith(b"\r\n") else b"}\n\n"
@@ -44,7 +50,7 @@ class EventCutter:
 
     def finish(self) -> bytes:
         """What was held back, except for a line that was cut off."""
-        data = bytes(self._line).removeprefix(b"data:").strip()
+        data = bytes(self._line).removeprefix(BOM_UTF8).removeprefix(b"data:").strip()
         if data == b"]" or _is_whole(data):  # the bracket closes Gemini's array
             return self.feed(b"\n\n")
         return self._unended and self._unended + b"\n"

@@ -15,26 +15,44 @@ from .._protocols.framing.joiner import object_in, too_large
 from .._protocols.replies.builder import ReplyBuilder
 from .._protocols.replies.endings import Ending
 from .._protocols.replies.progress import ReplyProgress
-from .._protocols.replies.reader import MAX_RESPONSE, Reader
+from .._protocols.replies.reader import MAX_RESPONSE, Reader, ResponseReader
 from .._providers.endpoint import Endpoint
+from .._providers.rows import PROVIDERS
+from .bedrock import Rewriter
 from .choices import AllChoices
 from .events import EventCutter, end_mark_at
-from .request import RelayedRequest
+from .request import SdkRequest
 
 
 class LastPiece(bytes):
     """The bytes from a stream's end mark on. Whoever is given them may stop reading."""
 
 
-class _GenerationReader:
-    """Judges a generation. It accepts all that an SDK can read, even if a `Reply` cannot."""
+def reader_for(request: SdkRequest, endpoint: Endpoint) -> ResponseReader:
+    """What reads `endpoint`'s response to one attempt."""
+    if not request.has_answer:
+        return DocumentReader(endpoint.model)
+    if not request.streaming:
+        return PlainReader(endpoint, request)
+    if request.target.is_bedrock or (endpoint.cloud and endpoint.provider is PROVIDERS["bedrock"]):
+        return RewritingReader(endpoint, request)
+    return StreamReader(endpoint, request)
 
-    def __init__(self, endpoint: Endpoint, request: RelayedRequest) -> None:
+
+class _GenerationReader:
+    """Judges a generation. It accepts what ended as the server meant it to, if an SDK can read it.
+
+    That is more than a `Reply` can be made from.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, request: SdkRequest, framer: AllChoices | Rewriter | None = None
+    ) -> None:
         self._request = request
-        self._framer = AllChoices(request)
+        self._framer = framer or AllChoices(request)
         self._builder = ReplyBuilder(b"", collect_events=False)
         self._reader = Reader(
-            endpoint.protocol, endpoint.traits, request, self._builder, self._framer
+            endpoint.protocol, endpoint.traits, request.expected, self._builder, self._framer
         )
         self.progress = self._reader.progress
         self.partial, self.answer = self._reader.partial, self._reader.answer
@@ -62,34 +80,38 @@ class _GenerationReader:
         return reply
 
     def _is_failure(self, error: LLMError) -> bool:
-        """Whether what a `Reply` cannot be made from is no use to the SDK's user either."""
-        builder, progress = self._builder, self.progress
+        """Whether the SDK should get an error for this response too."""
+        request, builder, progress = self._request, self._builder, self.progress
         if builder.ending is Ending.FAILURE:
             return True
-        if self._request.choices > 1 and progress.outputs:  # only the first was decoded
+        if request.choices > 1 and progress.outputs:  # only the first was decoded
             return False
         if isinstance(error, EmptyCompletion):
-            is_unexplained = error.transient and not progress.provider_tool_began
-            return is_unexplained or self._may_have_lost_a_call()
+            is_done = builder.raw_finish_reason == "end_turn" and request.ends_with_a_tools_result
+            is_meant = is_done or builder.ending is Ending.PAUSE or progress.provider_tool_began
+            return error.transient and not is_meant
         if isinstance(error, BrokenToolCall) and builder.ending is not Ending.BAD_CALL:
-            return error.transient or (builder.ending is Ending.LENGTH and bool(builder.calls))
+            # An SDK hands on arguments that come as text, and its user may handle bad ones.
+            come_as_text = request.protocol in ("chat", "responses") or (
+                request.protocol == "anthropic" and request.streaming
+            )
+            return error.transient and not (builder.ending and come_as_text)
         return False
 
-    def _may_have_lost_a_call(self) -> bool:
-        """Gemini leaves out a call that the token limit has cut, so that nothing at all comes."""
-        if self._request.protocol_name != "gemini" or self._builder.ending is not Ending.LENGTH:
-            return False
+    @property
+    def _may_pass_on(self) -> bool:
+        """Whether a stream has begun for good, so that no retry is lost by showing it."""
         progress = self.progress
-        return not (progress.outputs or progress.blanks or self.partial().usage.reasoning_tokens)
+        return not self._framer.is_plain and bool(progress.outputs or progress.provider_tool_began)
 
 
 class StreamReader(_GenerationReader):
     """Passes events on from the first output. The end mark waits until the answer is accepted."""
 
-    def __init__(self, endpoint: Endpoint, request: RelayedRequest) -> None:
+    def __init__(self, endpoint: Endpoint, request: SdkRequest) -> None:
         super().__init__(endpoint, request)
         # Google's SDK fails on a comment.
-        self._events = EventCutter(drops_comments=request.protocol_name == "gemini")
+        self._events = EventCutter(drops_comments=request.protocol == "gemini")
         self._ready: list[bytes] = []
         self._last: list[bytes] = []  # from the end mark on
 
@@ -111,16 +133,14 @@ class StreamReader(_GenerationReader):
     def take(self) -> Sequence[bytes]:
         if self._is_accepted:
             return [b"".join(self._ready), LastPiece(b"".join(self._last))]
-        if self._framer.is_plain or not (
-            self.progress.outputs or self.progress.provider_tool_began
-        ):
+        if not self._may_pass_on:
             return ()
         ready, self._ready = self._ready, []
         return ready
 
     def _add(self, lines: bytes) -> None:
         is_over = self.progress.ended and self._builder.ending is not None
-        ends_in_object = is_over and self._request.protocol_name != "chat"  # whose mark is [DONE]
+        ends_in_object = is_over and self._request.protocol != "chat"  # whose mark is [DONE]
         at = 0 if self._last else end_mark_at(lines, in_last_object=ends_in_object)
         if at is not None:
             self._last.append(lines[at:])
@@ -129,20 +149,40 @@ class StreamReader(_GenerationReader):
             self._ready.append(lines)
 
 
+class RewritingReader(_GenerationReader):
+    """A `StreamReader` for when the server or the SDK is Bedrock's, whose streams are binary."""
+
+    def __init__(self, endpoint: Endpoint, request: SdkRequest) -> None:
+        self._rewriter = Rewriter(to_binary=request.target.is_bedrock)
+        super().__init__(endpoint, request, self._rewriter)
+
+    def feed(self, data: bytes) -> None:
+        self._reader.feed(data)
+
+    def finish(self) -> None:
+        self._reader.finish()
+
+    def take(self) -> Sequence[bytes]:
+        if not (self._is_accepted or self._may_pass_on):
+            return ()
+        ready = self._rewriter.take()
+        return [*ready, LastPiece(self._rewriter.end_mark)] if self._is_accepted else ready
+
+
 class PlainReader(_GenerationReader):
     """Passes a plain answer on, once it is accepted."""
 
-    def __init__(self, endpoint: Endpoint, request: RelayedRequest) -> None:
+    def __init__(self, endpoint: Endpoint, request: SdkRequest) -> None:
         super().__init__(endpoint, request)
         self._reads: list[bytes] = []
         self._size = 0
-        self._decoded = 0  # how many of the reads
+        self._decoded: list[bytes] = []
 
     def feed(self, data: bytes) -> None:
         self._reads.append(data)
         self._size += len(data)
         # A document is parsed fastest in one piece, so wait for a read that may end it.
-        if data.rstrip().endswith(b"}") or self._size > MAX_RESPONSE:
+        if data[-64:].rstrip().endswith(b"}") or self._size > MAX_RESPONSE:
             self._decode()
 
     def finish(self) -> None:
@@ -150,11 +190,13 @@ class PlainReader(_GenerationReader):
         self._reader.finish()
 
     def take(self) -> Sequence[bytes]:
-        return self._reads
+        return self._decoded
 
     def _decode(self) -> None:
-        reads, self._decoded = self._reads[self._decoded :], len(self._reads)
-        self._reader.feed(b"".join(reads))
+        if self._reads:
+            self._decoded.append(b"".join(self._reads))
+            self._reads.clear()
+            self._reader.feed(self._decoded[-1])
 
 
 class DocumentReader:

@@ -1,84 +1,28 @@
 """Runs an SDK's request as one of our calls, and turns the outcome back into an HTTP response."""
 
-import json
-from collections.abc import Generator, Iterator, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
-from urllib.parse import urljoin
+from urllib.parse import quote
 
-from .._base.errors import (
-    AuthError,
-    BadRequest,
-    ConfigError,
-    ContextOverflow,
-    LLMError,
-    QuotaExceeded,
-    RateLimited,
-    Timeout,
-)
+from .._base import clock
+from .._base.errors import LLMError, StartTimeout, TotalTimeout
 from .._base.events import Done
-from .._base.policy import Policy
 from .._base.status_line import StatusLine
-from .._call.model import Connections, Model, account_headers
-from .._call.question import ModelRequest, Question
-from .._call.route import Terms
+from .._call.blame import hint_of, is_too_long
+from .._call.model import Model
 from .._call.runner import OnEvent, Runner
-from .._http.options import ConnectionOptions
-from .._http.request import HttpRequest, split_url
-from .._memory.ledger import Demand
-from .._memory.memory import Memory
-from .._protocols.base import ProtocolName
-from .._protocols.replies.reader import ResponseReader
-from .._providers.endpoint import resolve
-from .readers import DocumentReader, LastPiece, PlainReader, StreamReader
-from .request import RelayedRequest
+from .failures import Failure, Refusal, decoded, form_of
+from .models import Models
+from .question import Relayed
+from .readers import LastPiece
+from .request import SdkRequest
+from .tries import Tries, tries_of
 
-#: The deadline of a plain request for which the SDK has no timeout. It is the other SDKs' default.
-_NO_SDK_TIMEOUT = 600.0
-# The parts of a query that choose only the form of the answer.
-_MODES = ("alt=sse", "beta=true")
-# They describe the body as it travelled, and we hand it over decoded.
-_FRAMING_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
-# The status that stands for a failure to which the server gave none. Any other is a 502.
-_STATUSES: dict[type[LLMError], int] = {
-    Timeout: 504,
-    RateLimited: 429,
-    QuotaExceeded: 429,
-    AuthError: 401,
-    BadRequest: 400,
-    ContextOverflow: 400,
-    ConfigError: 400,
-}
-
-
-class _AsWritten(Question, ModelRequest):
-    """A request that builds nothing, because the SDK has built it."""
-
-    def __init__(self, request: RelayedRequest, model: Model) -> None:
-        self._request, self._model = request, model
-        self.terms = Terms(request.effects, model.endpoint.may_be_silent(request), request.flex)
-
-    def request_for(self, model: Model) -> ModelRequest:
-        return self
-
-    def outgoing(self) -> HttpRequest:
-        written = self._request.outgoing
-        for name, value in written.headers.items():
-            if "\n" in value or "\r" in value:  # http.client would quote it, and it may be a key
-                raise ConfigError(f"The header {name} holds a line break. Remove it.")
-        # A copy, because auth may change each attempt's.
-        return HttpRequest(written.url, dict(written.headers), written.body)
-
-    def reader(self, *, collect_events: bool) -> ResponseReader:
-        request, endpoint = self._request, self._model.endpoint
-        if not request.generates:
-            return DocumentReader(endpoint.model)
-        return (StreamReader if request.streaming else PlainReader)(endpoint, request)
-
-    def demand(self) -> Demand:
-        return self._model.demand(self._request.outgoing.body)
+# The try after so many start timeouts gets the wider window, as a retry of our own would.
+_TIMEOUTS_BEFORE_LONG_WINDOW = 2
 
 
 class RelayedResponse(NamedTuple):
@@ -89,68 +33,50 @@ class RelayedResponse(NamedTuple):
 
 
 class Relay:
-    def __init__(
-        self,
-        options: ConnectionOptions,
-        settings: Mapping[str, Any],
-        on_event: OnEvent | None,
-        progress: bool,
-    ) -> None:
-        Policy(**settings)  # a wrong setting is refused now
-        self._connections, self._memory = Connections(options), Memory()
-        self._settings = settings
-        self._on_event = on_event
-        self._progress = progress
-        self._model = lru_cache(maxsize=64)(self._new_model)
+    def __init__(self, models: Models, on_event: OnEvent | None, progress: bool) -> None:
+        self.models = models
+        self._on_event, self._progress = on_event, progress
 
-    def answer(self, request: RelayedRequest, sdk_timeout: float | None) -> RelayedResponse:
-        """Wait for the first payload or the whole plain answer, through any retries."""
-        model = self._model(
-            _address(request.outgoing.url),
-            request.protocol_name,
-            request.model,
-            _account(request.outgoing.headers),
-            request.streaming,
-            sdk_timeout or _NO_SDK_TIMEOUT,
-        )
-        call = Runner(
-            [model],
-            _AsWritten(request, model),
-            self._on_event,
-            deliver=True,
-            retries_shown=self._progress,
-        )
+    def answer(self, request: SdkRequest, timeout: float | None) -> RelayedResponse | Failure:
+        """Wait for the first payload or the whole plain answer. `timeout` is the SDK's user's."""
+        tries = tries_of(request)
+        outcome = tries.ending or self._try(request, timeout, tries)
+        if isinstance(outcome, Failure):
+            tries.ending = None if outcome.may_retry else outcome
+            tries.failed()
+        return outcome
+
+    def _try(
+        self, request: SdkRequest, timeout: float | None, tries: Tries
+    ) -> RelayedResponse | Failure:
+        sdk_counts = tries.number is not None and "max_retries" not in self.models.settings
+        models = self.models.of(request, timeout, once=sdk_counts)
+        total = models[0].policy.total_timeout
+        if total and tries.number:
+            models = _within(models, total - (clock.now() - tries.began))
+        may_be_slow = tries.start_timeouts == _TIMEOUTS_BEFORE_LONG_WINDOW
+        question = Relayed(request, models[0], may_be_slow=may_be_slow)
+        call = Runner(models, question, self._on_event, deliver=True, retries_shown=self._progress)
         events: Generator[Any, None, None] = call.events()
         if self._progress:
             events = StatusLine(bytes | Done).following(events)
-        body = BodyStream(call, events)
         try:
-            whole = body.wait() if request.streaming else b"".join(body)
-        except LLMError as error:
-            if not call.failed_with(error):  # it came from on_event
-                raise
-            return _failure(request, call, error)
-        attempt = call.deciding.attempt if call.deciding else None
-        assert attempt is not None and attempt.status is not None
-        return RelayedResponse(attempt.status, _decoded(attempt.headers), whole)
-
-    def close(self) -> None:
-        self._connections.close()
-
-    def _new_model(
-        self,
-        address: str,
-        protocol: ProtocolName,
-        name: str,
-        account: tuple[tuple[str, str], ...],
-        streaming: bool,
-        timeout: float,
-    ) -> Model:
-        endpoint = replace(resolve(name, protocol, address), extra_headers=dict(account))
-        settings = {"request_timeout": timeout, **self._settings}
-        return Model(
-            endpoint, self._connections, self._memory, streaming, settings, Policy(**settings)
-        )
+            body = BodyStream(call, events).wait() if request.streaming else _whole(events)
+        except Exception as error:
+            if not (isinstance(error, LLMError) and call.failed_with(error)):
+                return Failure(error, None)
+            failure = _failure(request, question, call, error)
+            tries.start_timeouts += isinstance(failure.error, StartTimeout)
+            may_retry = sdk_counts and _is_worth_a_retry(call, error, failure, tries, total)
+            return failure._replace(may_retry=may_retry)
+        assert call.deciding and call.deciding.attempt.status
+        attempt, model = call.deciding.attempt, call.deciding.model
+        headers = decoded(attempt.headers)
+        if model is not models[0]:
+            _as_the_sdks_own(headers, request)
+        headers["llmretry-name"] = quote(model.name, safe=" :/@")
+        headers["llmretry-host"] = model.endpoint.base.netloc
+        return RelayedResponse(call.deciding.attempt.status, headers, body)
 
 
 class BodyStream:
@@ -180,47 +106,49 @@ class BodyStream:
         self._call.close()
 
 
-def _address(url: str) -> str:
-    """The origin and any part of the query that may say who is asking."""
-    query = url.partition("?")[2].split("&")
-    return f"{split_url(url)[0]}?{'&'.join(part for part in query if part not in _MODES)}"
+def _whole(events: Iterator[object]) -> bytes:
+    """A plain answer, without the byte order mark that Google's SDK would fail on."""
+    return b"".join([event for event in events if type(event) is bytes]).removeprefix(BOM_UTF8)
 
 
-def _account(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    """Who is asking, without what changes with each request: cookies, and a signature's digest."""
-    named = account_headers(headers)
-    return tuple((name, value.partition(", Sign")[0]) for name, value in named if name != "cookie")
+def _within(models: Sequence[Model], seconds: float) -> tuple[Model, ...]:
+    """`models`, with only what the SDK's earlier tries have left of the total deadline."""
+    policy = replace(models[0].policy, total_timeout=max(seconds, 0.001))
+    return replace(models[0], policy=policy), *models[1:]
 
 
-def _failure(request: RelayedRequest, call: Runner, error: LLMError) -> RelayedResponse:
-    """The server's own error response if it gave one, and otherwise one that says what happened.
-
-    Raising would make an SDK send the request again. A response can tell it not to.
-    """
-    attempt = call.deciding.attempt if call.deciding else None
-    headers = {**_decoded(attempt.headers if attempt else {}), "x-should-retry": "false"}
-    sent = (attempt and attempt.status) or 0
-    if attempt and (sent >= 400 or (sent in (307, 308) and _stays_at_origin(request, headers))):
-        return RelayedResponse(sent, headers, attempt.error_body)
-    usual = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 502)
-    status = getattr(error, "status", None) or usual
-    code = getattr(error, "code", None)
-    kind = code or type(error).__name__  # each SDK looks for it under a name of its own
-    report = {"message": str(error), "type": kind, "status": kind, "code": code or status}
-    headers["content-type"] = "application/json"
-    if retry_after := getattr(error, "retry_after", None):
-        headers["retry-after"] = f"{retry_after:.3f}"
-    return RelayedResponse(status, headers, json.dumps({"type": "error", "error": report}).encode())
+def _as_the_sdks_own(headers: dict[str, str], request: SdkRequest) -> None:
+    """Change another model's headers into ones that are right at the SDK's address."""
+    headers.pop("set-cookie", None)
+    if request.streaming:
+        binary, text = "application/vnd.amazon.eventstream", "text/event-stream"
+        headers["content-type"] = binary if request.target.is_bedrock else text
 
 
-def _stays_at_origin(request: RelayedRequest, headers: Mapping[str, str]) -> bool:
-    """Whether a redirect is safe for the SDK to follow. Another origin would be sent the key."""
-    url = request.outgoing.url
-    try:
-        return split_url(urljoin(url, headers["location"]))[0] == split_url(url)[0]
-    except (KeyError, ValueError):
+def _failure(request: SdkRequest, question: Relayed, call: Runner, error: LLMError) -> Failure:
+    """The failure of the SDK's own model, if it had one. That is what its user's code expects."""
+    flight, attempt = call.deciding, None
+    if flight and not isinstance(error, TotalTimeout):
+        attempt = flight.attempt
+        if question.failures and flight.may_be_repeated:  # or else another may have had effects
+            error, attempt = question.failures[-1]
+    return Failure(error, form_of(error, attempt, request.written.url))
+
+
+def _is_worth_a_retry(
+    call: Runner, error: LLMError, failure: Failure, tries: Tries, total: float | None
+) -> bool:
+    """Whether the SDK may try again after a call that ended with `error`."""
+    flight = call.deciding
+    if isinstance(error, TotalTimeout) or not (flight and flight.may_be_repeated):
         return False
-
-
-def _decoded(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name not in _FRAMING_HEADERS}
+    assert isinstance(failure.error, LLMError)
+    hint = hint_of(failure.error)
+    if is_too_long(hint, flight.model.policy):
+        return False
+    if total and clock.now() + (hint or tries.next_wait) >= tries.began + total:
+        return False
+    if error.transient or not isinstance(failure.form, Refusal):
+        return True
+    # Alone, an SDK would retry any 5xx that the server does not forbid it to.
+    return (flight.attempt.status or 0) >= 500 and "x-should-retry" not in failure.form.headers

@@ -1,11 +1,7 @@
 """Claude's answers as Bedrock sends them: in binary frames, with no pings and with AWS's errors."""
 
-import json
-import struct
-from base64 import b64encode
-from zlib import crc32
-
 from .._base.reply import Json
+from .._protocols.framing.binary import binary_event, binary_frame
 from ._dialects import Anthropic
 
 _EXCEPTIONS = {
@@ -19,7 +15,6 @@ _EXCEPTIONS = {
     500: "InternalServer",
     503: "ServiceUnavailable",
 }
-_STRING = 7  # the type of a header's value
 
 
 class BedrockDialect(Anthropic):
@@ -38,25 +33,8 @@ class BedrockDialect(Anthropic):
         return {"x-amzn-ErrorType": _exception(status)}
 
     def _encoded(self, frames: list[Json]) -> bytes:
-        headers = {":message-type": "event", ":event-type": "chunk"}
-        return b"".join(
-            binary_frame(headers, {"bytes": b64encode(json.dumps(frame).encode()).decode()})
-            for frame in frames
-        )
+        return b"".join(map(binary_event, frames))
 
 
 def _exception(status: int) -> str:
     return f"{_EXCEPTIONS.get(status) or _EXCEPTIONS[500 if status >= 500 else 400]}Exception"
-
-
-def binary_frame(headers: dict[str, str], payload: Json) -> bytes:
-    """Two lengths and their checksum, the headers, the payload, and a checksum of it all."""
-    head = b"".join(
-        struct.pack(f">B{len(name)}sBH", len(name), name.encode(), _STRING, len(value))
-        + value.encode()
-        for name, value in {":content-type": "application/json", **headers}.items()
-    )
-    body = json.dumps(payload).encode()
-    lengths = struct.pack(">II", len(head) + len(body) + 16, len(head))
-    frame = lengths + struct.pack(">I", crc32(lengths)) + head + body
-    return frame + struct.pack(">I", crc32(frame))

@@ -1,9 +1,10 @@
 """Each library in the fault comparison, set up as well as it allows, with the same limits.
 
 Each streams, and uses its own helper to assemble the answer, since the helpers make checks of
-their own. A failure that it reports in any way, even as an event, counts as raised. No check or
-retry is added that the library does not have. Only llmretry tells text that was shown from text
-that was not: the others never resend once a stream has begun.
+their own. A failure that it reports in any way, even as an event, counts as raised. So does an
+answer without text whose finish reason names the token limit. No other check or retry is added that
+the library does not have. Only llmretry tells text that was shown from text that was not: the
+others never resend once a stream has begun.
 
 Underneath an SDK, llmretry cannot tell either, so it takes a stream's text as shown. There a caller
 gets a resend in mid-answer by making a plain call, and so that group of cases makes one.
@@ -49,7 +50,8 @@ def with_the_sdk(protocol, url, group):
 def with_llmretry_under_the_sdk(protocol, url, group):
     from llmretry.sdk import http_client
 
-    return _SDKS[protocol](url, http_client(**_POLICY), streams=group != "during")
+    # It keeps to the SDK's own timeout and retries.
+    return _SDKS[protocol](url, http_client(), streams=group != "during")
 
 
 def with_litellm(protocol, url, group):
@@ -88,8 +90,14 @@ def _chat(url, http, *, streams):
                 return _from_chat(cut.completion)
 
 
+def _check_limit(text, is_at_limit):
+    if is_at_limit and not text:
+        raise ValueError("The finish reason says that the token limit cut the answer.")
+
+
 def _from_chat(completion):
     message = completion.choices[0].message
+    _check_limit(message.content, completion.choices[0].finish_reason == "length")
     functions = (call.function for call in message.tool_calls or ())
     return Result(message.content or "", _parsed(functions))
 
@@ -104,6 +112,7 @@ def _responses(url, http, *, streams):
                 response = cut[0] if cut else stream.get_final_response()
         else:
             response = client.responses.create(model=_MODEL, input=PROMPT)
+    _check_limit(response.output_text, response.status == "incomplete")
     functions = (item for item in response.output if item.type == "function_call")
     return Result(response.output_text, _parsed(functions))
 
@@ -119,29 +128,31 @@ def _anthropic(url, http, *, streams):
     with anthropic.Anthropic(base_url=url, api_key=KEY, http_client=http, **_LIMITS) as client:
         if streams:
             with client.messages.stream(**request) as stream:
-                blocks = stream.get_final_message().content
+                message = stream.get_final_message()
         else:
-            blocks = client.messages.create(**request).content
-    return Result(
-        "".join(block.text for block in blocks if block.type == "text"),
-        tuple((block.name, block.input) for block in blocks if block.type == "tool_use"),
-    )
+            message = client.messages.create(**request)
+    text = "".join(block.text for block in message.content if block.type == "text")
+    _check_limit(text, message.stop_reason == "max_tokens")
+    return Result(text, tuple((b.name, b.input) for b in message.content if b.type == "tool_use"))
 
 
 def _gemini(url, http, *, streams):
     from google import genai
 
     # It has no retries unless asked.
-    retries = {"httpx_client": http} if http else {"retry_options": {"attempts": RETRIES + 1}}
-    options = {"base_url": url, "timeout": int(LIMIT * 1000), **retries}
+    limits = {"timeout": int(LIMIT * 1000), "retry_options": {"attempts": RETRIES + 1}}
+    options = {"base_url": url, "httpx_client": http, **limits}
     request = {"model": _MODEL, "contents": PROMPT}
     with genai.Client(api_key=KEY, vertexai=False, http_options=options) as client:
         if streams:
             chunks = list(client.models.generate_content_stream(**request))
         else:
             chunks = [client.models.generate_content(**request)]
+    text = "".join(chunk.text or "" for chunk in chunks)
+    reasons = [each.finish_reason for chunk in chunks for each in chunk.candidates or ()]
+    _check_limit(text, "MAX_TOKENS" in reasons)
     return Result(
-        "".join(chunk.text or "" for chunk in chunks),
+        text,
         tuple((call.name, call.args) for chunk in chunks for call in chunk.function_calls or ()),
     )
 

@@ -1,8 +1,10 @@
 """The SDKs' other ways to make a request: helpers, clouds, redirects, proxies and uploads."""
 
+import copy
 import gzip
 import json
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
@@ -11,7 +13,7 @@ from types import SimpleNamespace
 import pydantic
 import pytest
 
-from llmretry.testing import Finish, Status
+from llmretry.testing import Finish, Pause, Status
 
 from ..limits import pacers_that_hear
 from ..support import raw_server, read_request
@@ -251,14 +253,43 @@ def test_a_forked_child_shares_no_connection():
     assert len({each.port for each in seen}) == 4
 
 
-def test_the_sdk_gets_each_cookie():
+def test_each_cookie_goes_back_with_its_own_key_and_no_other():
     cookies = b"Set-Cookie: a=1; Expires=Wed, 21 Oct 2099 07:28:00 GMT\r\nSet-Cookie: b=2\r\n"
+    heads = []
 
     def handle(sock):
-        read_request(sock)
-        sock.sendall(b"HTTP/1.0 200 OK\r\n%b\r\n%b" % (cookies, json.dumps(ANSWER).encode()))
+        heads.append(read_request(sock).lower())
+        given = cookies if len(heads) == 1 else b""
+        sock.sendall(b"HTTP/1.0 200 OK\r\n%b\r\n%b" % (given, json.dumps(ANSWER).encode()))
         sock.shutdown(1)
 
     with raw_server(handle) as port, underneath() as http:
-        http.post(f"http://127.0.0.1:{port}/chat/completions", json={})
-        assert dict(http.cookies) == {"a": "1", "b": "2"}
+        given = {"base_url": f"http://127.0.0.1:{port}", "http_client": http}
+        for key in "ann", "bob", "ann":
+            openai.OpenAI(api_key=key, **given).chat.completions.create(**CHAT)
+            http.get(f"{given['base_url']}/chat/1", headers={"authorization": f"Bearer {key}"})
+    assert [b"cookie" in head for head in heads] == [False, True, False, False, True, True]
+    assert b"cookie: a=1; b=2" in heads[-2]
+
+
+def test_it_can_be_copied_and_outlives_an_sdk_that_closes_it():
+    with answering((200, {}, ANSWER)) as (url, seen), underneath() as http:
+        http.cookies.set("given", "1")
+        for each in http, copy.deepcopy(http), http:
+            with openai.OpenAI(base_url=url, api_key=KEY, http_client=each) as client:
+                client.chat.completions.create(**CHAT)
+                client.models.retrieve("m")
+    assert [each.headers["cookie"] for each in seen] == ["given=1"] * 6
+
+
+def test_closing_cuts_no_call_of_another_sdk_object(serve):
+    closed = threading.Event()
+    provider, http = serve(["One", Pause(closed), "Two"]), underneath()
+    paths = "chat/completions", "other"  # one that is relayed, and one that is not
+    requests = [
+        http.build_request("POST", f"{provider.url}/{p}", json={"stream": 1}) for p in paths
+    ]
+    responses = [http.send(request, stream=True) for request in requests]
+    http.close()
+    closed.set()
+    assert [b"Two" in response.read() for response in responses] == [True, True]

@@ -12,7 +12,6 @@ from llmretry.testing import (
     End,
     Error,
     Finish,
-    Hang,
     Pause,
     Reasoning,
     Reset,
@@ -25,7 +24,6 @@ from ..corpus import cases
 from ..limits import pacers_that_hear
 from ..support import (
     PATIENCE,
-    SHORT,
     both_modes,
     chunk,
     every_protocol,
@@ -33,9 +31,7 @@ from ..support import (
     read_request,
     sse,
 )
-from .sdks import BREAKS, KEY, MESSAGES, anthropic, ask, dumped, genai, openai, underneath
-
-STATUS_ERRORS = (openai.APIStatusError, anthropic.APIStatusError, genai.errors.APIError)
+from .sdks import BREAKS, KEY, MESSAGES, ask, dumped, genai, openai, underneath
 
 
 def is_healthy(name, case):
@@ -48,28 +44,32 @@ def is_healthy(name, case):
     ):
         return False
     is_unexplained = expect.get("empty") and expect["finish"] == "stop" and "refusal" not in expect
-    return not (is_unexplained or name == "openrouter-native-length")  # which has half a call
+    return not is_unexplained
 
 
+AFTER_A_TOOL = [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t"}]}]
+# What the request had, where that explains the recording.
+REQUESTS = {
+    "queued-in-background": {"background": True},
+    "silent-after-a-tool": {"messages": AFTER_A_TOOL},
+}
 HEALTHY = [
-    pytest.param(case, body, id=name)
+    pytest.param(case, body, REQUESTS.get(name, {}), id=name)
     for name, case, body in cases() + cases("more/*")
     if is_healthy(name, case)
 ]
 
 
-def status_of(error):
-    return getattr(error, "status_code", None) or error.code
-
-
-@pytest.mark.parametrize(("case", "body"), HEALTHY)
-def test_a_healthy_recording_gives_the_same_objects(serve, case, body):
+@pytest.mark.parametrize(("case", "body", "fields"), HEALTHY)
+def test_a_healthy_recording_gives_the_same_objects(serve, case, body, fields):
     kind = "text/event-stream" if case["stream"] else "application/json"
     provider = serve(Status(200, body, {"Content-Type": kind}))
 
     def objects(http):
         try:
-            return dumped(ask(case["protocol"], provider.url, http, stream=case["stream"]))
+            return dumped(
+                ask(case["protocol"], provider.url, http, stream=case["stream"], **fields)
+            )
         except genai.errors.UnknownApiResponseError as error:
             assert body.startswith(b"[")  # a form of stream that Google's SDK never asks for
             return str(error)
@@ -82,7 +82,7 @@ def test_a_healthy_recording_gives_the_same_objects(serve, case, body):
 @both_modes
 def test_faults_before_the_answer_are_retried_unseen(serve, protocol, streaming):
     provider = serve(Status(500), Reset(), Finish(), Error(), Stall(0.01), ["One", "two"])
-    http = underneath(start_timeout=0.5)
+    http = underneath(max_retries=5)
     objects = dumped(ask(protocol, provider.url, http, stream=streaming, timeout=0.5))
     assert len(provider.requests) == 6
     assert "One" in str(objects)
@@ -113,34 +113,12 @@ def test_a_later_fault_raises_in_the_sdks_iteration(serve, protocol, fault):
     assert (seen.is_set(), len(provider.requests)) == (True, 1)
 
 
-@every_protocol
-@both_modes
-@pytest.mark.parametrize(
-    ("fault", "status"),
-    [(Status(503), 503), (Hang(), 504), (Reset(), 502), (Error("No", 429), 429)],
-    ids=repr,
-)
-def test_retries_never_multiply(serve, protocol, streaming, fault, status):
-    provider, limit = serve(fault), SHORT if isinstance(fault, Hang) else 30
-    http = underneath(max_retries=1, start_timeout=limit)
-    with pytest.raises(STATUS_ERRORS) as caught:
-        list(ask(protocol, provider.url, http, stream=streaming, timeout=limit))
-    provider.wait_for_requests(2)
-    assert (status_of(caught.value), len(provider.requests)) == (status, 2)
-
-
 def test_the_sdks_own_errors_have_the_servers_status_headers_and_body(serve):
     provider = serve(Status(429, {"error": {"code": "slow", "message": "Wait"}}, {"X-Why": "busy"}))
     with pytest.raises(openai.RateLimitError) as caught:
         list(ask("chat", provider.url, underneath(max_retries=0), stream=False))
     assert caught.value.body == {"code": "slow", "message": "Wait"}
     assert caught.value.response.headers["x-why"] == "busy"
-
-
-def test_request_timeout_replaces_the_sdks(serve):
-    provider = serve([Pause(SHORT * 2), "Hi"])
-    list(ask("chat", provider.url, underneath(request_timeout=30), stream=False, timeout=SHORT))
-    assert len(provider.requests) == 1
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
@@ -233,12 +211,13 @@ def test_a_plain_answer_of_reasoning_alone_is_retried(serve):
     ("fault", "requests"), [(Status(500), 1), (Reset(), 1), (Status(429), 3)], ids=repr
 )
 @pytest.mark.parametrize("field", [{"conversation": "c"}, {"background": True}], ids=str)
+@pytest.mark.parametrize("ours", [{"max_retries": 2}, {}], ids=["our count", "the SDK's"])
 def test_a_request_that_changes_state_is_resent_only_if_it_was_refused(
-    serve, fault, requests, field
+    serve, fault, requests, field, ours
 ):
     provider = serve(fault)
-    with pytest.raises(openai.APIStatusError):
-        list(ask("responses", provider.url, underneath(max_retries=2), stream=False, **field))
+    with pytest.raises(openai.APIError):
+        list(ask("responses", provider.url, underneath(**ours), stream=False, **field))
     assert len(provider.requests) == requests
 
 
@@ -253,7 +232,7 @@ def test_a_background_job_that_is_only_queued_passes(serve):
 def test_embeddings_get_the_deadline_and_retries(serve):
     vectors = {"data": [{"embedding": [0.5], "index": 0}], "usage": {"prompt_tokens": 3}}
     provider, events = serve(Stall(0.01), Status(429), b'{"data": [', Status(200, vectors)), []
-    http = underneath(on_event=events.append)
+    http = underneath(on_event=events.append, max_retries=3)
     client = openai.OpenAI(base_url=provider.url, api_key=KEY, http_client=http, timeout=0.5)
     assert client.embeddings.create(model="m", input="Hi").data[0].embedding == [0.5]
     assert (len(events[-1].attempts), events[-1].usage.input_tokens) == (4, 3)
@@ -310,7 +289,7 @@ def test_closing_the_sdks_stream_hangs_up(serve):
 
 def test_the_request_goes_as_the_sdk_wrote_it_and_progress_shows_retries(serve, capsys):
     provider = serve(Status(503), "Hi")
-    for http in underneath(progress=True), None:
+    for http in underneath(progress=True, max_retries=5), None:
         list(ask("chat", provider.url, http, stream=True, logprobs=True))
     _, ours, theirs = provider.requests
     assert json.dumps(ours.json) == json.dumps(theirs.json)
@@ -318,7 +297,19 @@ def test_the_request_goes_as_the_sdk_wrote_it_and_progress_shows_retries(serve, 
     assert "retry 1/5" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("options", [{"start_timout": 1}, {"start_timeout": 0}, {"on_event": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"start_timout": 1},
+        {"start_timeout": 0},
+        {"on_event": 1},
+        {"fallbacks": "m"},
+        {"fallbacks": [""]},
+        {"replicas": ["azure:m"]},
+        {"priority": "high"},
+        {"tokens_per_minute": 0},
+    ],
+)
 def test_a_wrong_option_is_refused_at_once(options):
     with pytest.raises(llmretry.ConfigError):
         underneath(**options)

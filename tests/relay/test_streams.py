@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmretry._relay.events import EventCutter
-from llmretry.testing import Call, Cut, End, Finish, Pause, Stall, Status, Thinking
+from llmretry.testing import Cut, End, Finish, Pause, Reasoning, Stall, Status, Thinking
 
 from ..bench.answers import Answer
 from ..bench.frames import FRAMES, event
@@ -67,7 +67,7 @@ def test_an_error_that_the_sdk_would_miss_is_not_hidden_by_the_end_mark(serve, p
 
 @pytest.mark.parametrize("protocol", ["responses", "anthropic"])
 def test_the_last_event_of_a_failed_answer_is_not_given(serve, protocol):
-    objects, is_clean = read(protocol, serve(["One", Call("f", '{"cut')]).url, underneath())
+    objects, is_clean = read(protocol, serve([Reasoning("Hm"), Finish()]).url, underneath())
     assert not is_clean
     assert objects[-1]["type"] not in ("response.completed", "message_stop")
 
@@ -98,7 +98,7 @@ def test_each_event_gets_its_blank_line_however_it_is_read(cuts, end, missing):
     assert passed + cutter.finish() == b"".join(each.strip() + b"\n\n" for each in events)
 
 
-@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
+@every_protocol
 @both_modes
 def test_a_limit_that_leaves_no_text_is_a_finish_reason_like_any_other(serve, protocol, streaming):
     provider = serve([Thinking(), Finish("length")])
@@ -107,13 +107,6 @@ def test_a_limit_that_leaves_no_text_is_a_finish_reason_like_any_other(serve, pr
     )
     assert dumped(ours) == dumped(theirs)
     assert len(provider.requests) == 2
-
-
-@pytest.mark.parametrize("thoughts", [0, 9])
-def test_at_geminis_limit_nothing_at_all_may_be_a_lost_call(serve, thoughts):
-    usage = {"thoughtsTokenCount": thoughts, "totalTokenCount": 20}
-    provider = serve(sse({"candidates": [{"finishReason": "MAX_TOKENS"}], "usageMetadata": usage}))
-    assert read("gemini", provider.url, underneath())[1] == bool(thoughts)
 
 
 def test_text_with_a_rejected_call_passes_with_its_finish_reason(serve):

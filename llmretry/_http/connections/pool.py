@@ -6,6 +6,7 @@ import socket
 import ssl
 from contextlib import suppress
 from functools import cache
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from urllib3 import HTTPConnectionPool
@@ -48,13 +49,14 @@ class _Connection(_AnyConnection):
 
     def _new_conn(self) -> socket.socket:
         handle = current_handle.get()
-        self.timeout = _CONNECT_SLICE
+        due = clock.now() + (handle.connect_timeout or inf)
         while True:
+            self.timeout = max(min(_CONNECT_SLICE, due - clock.now()), 0.001)
             try:
                 sock = super()._new_conn()
                 break
             except ConnectTimeoutError as error:
-                if handle.is_shut or isinstance(error, NewConnectionError):
+                if handle.is_shut or clock.now() >= due or isinstance(error, NewConnectionError):
                     raise
         self.timeout = None
         sock.settimeout(None)

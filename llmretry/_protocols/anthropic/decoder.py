@@ -7,7 +7,7 @@ from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
 from ..replies.decoder import Decoder
 from ..replies.endings import ending_of
-from ..requests.request import Request
+from ..replies.expected import Expected
 from ..values import excerpt, parse_json
 
 # How the types of the blocks that we know end.
@@ -25,7 +25,7 @@ class _Block:
 
 
 class AnthropicDecoder(Decoder):
-    def __init__(self, builder: ReplyBuilder, request: Request) -> None:
+    def __init__(self, builder: ReplyBuilder, request: Expected) -> None:
         super().__init__(builder, request)
         self._blocks: list[_Block] = []
         self._open: dict[object, _Block] = {}

@@ -12,8 +12,8 @@ from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
 from ..replies.decoder import Decoder
 from ..replies.endings import NORMAL, ending_of
+from ..replies.expected import Expected
 from ..replies.repeats import unseen
-from ..requests.request import Request
 from ..values import json_text
 from .calls import CallDeltas
 from .content import MessageTexts, ThinkTags
@@ -29,7 +29,7 @@ _RARE_FIELDS = frozenset(
 
 
 class ChatDecoder(Decoder):
-    def __init__(self, builder: ReplyBuilder, request: Request) -> None:
+    def __init__(self, builder: ReplyBuilder, request: Expected) -> None:
         super().__init__(builder, request)
         self._several = request.extra_body.get("n") not in (None, 1)
         self._content = ThinkTags(builder)

@@ -1,10 +1,14 @@
 """Bedrock's binary stream, in which each message holds one of Anthropic's events."""
 # mypy: disable-error-code="import-untyped"
 
+import json
+import struct
+from base64 import b64encode
 from binascii import a2b_base64
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
+from zlib import crc32
 
 from ..._base.errors import TruncatedStream
 from ..._base.reply import Json
@@ -13,6 +17,7 @@ from .text import TextFramer
 
 # A message begins with its length, whose first byte is 0 or 1. No text begins so.
 _TEXT_STARTS = {*b"\t\r\n\xef", *range(0x20, 0x7F)}
+_STRING = 7  # the type of a header's value
 
 
 class BinaryFramer:
@@ -78,3 +83,22 @@ def _error_in(message: Any) -> Json:
         "message": said or headers.get(":error-message"),
     }
     return {"type": "error", "error": error}
+
+
+def binary_event(event: Json) -> bytes:
+    """One of Anthropic's events, as Bedrock sends it."""
+    headers = {":message-type": "event", ":event-type": "chunk"}
+    return binary_frame(headers, {"bytes": b64encode(json.dumps(event).encode()).decode()})
+
+
+def binary_frame(headers: dict[str, str], payload: Json) -> bytes:
+    """Two lengths and their checksum, the headers, the payload, and a checksum of it all."""
+    head = b"".join(
+        struct.pack(f">B{len(name)}sBH", len(name), name.encode(), _STRING, len(value))
+        + value.encode()
+        for name, value in {":content-type": "application/json", **headers}.items()
+    )
+    body = json.dumps(payload).encode()
+    lengths = struct.pack(">II", len(head) + len(body) + 16, len(head))
+    frame = lengths + struct.pack(">I", crc32(lengths)) + head + body
+    return frame + struct.pack(">I", crc32(frame))

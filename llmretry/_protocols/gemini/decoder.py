@@ -12,8 +12,8 @@ from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
 from ..replies.decoder import Decoder, nameless_call
 from ..replies.endings import Ending, ending_of
+from ..replies.expected import Expected
 from ..replies.legs import Checkpoint
-from ..requests.request import Request
 
 _TEXT_KEYS = {"text", "thought"}
 _PROVIDER_TOOLS = {"executableCode", "codeExecutionResult", "toolCall", "toolResponse"}
@@ -21,7 +21,7 @@ _PATH_STEP = r"""\.([^.\[]+)|\[(\d+)\]|\[['"](.{0,200}?)['"]\]"""
 
 
 class GeminiDecoder(Decoder):
-    def __init__(self, builder: ReplyBuilder, request: Request) -> None:
+    def __init__(self, builder: ReplyBuilder, request: Expected) -> None:
         super().__init__(builder, request)
         config = request.extra_body.get("generationConfig") or {}
         self._several = config.get("candidateCount") not in (None, 1)

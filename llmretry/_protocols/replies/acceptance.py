@@ -15,12 +15,12 @@ from ..._base.errors import (
     TruncatedStream,
 )
 from ..._base.reply import FinishReason, Json
-from ..requests.request import Request
 from ..values import excerpt
 from .builder import ReplyBuilder
 from .calls import PendingCall, distinct
 from .decoder import Decoder
 from .endings import NORMAL, Ending
+from .expected import Expected
 from .repeats import check_for_repeats
 
 _FINISH_REASONS: dict[Ending | None, FinishReason] = {
@@ -116,7 +116,7 @@ def _ending(builder: ReplyBuilder) -> Ending | None:
     return Ending.FILTER if any(map(str.strip, builder.refusal)) else builder.ending
 
 
-def _limit(builder: ReplyBuilder, request: Request) -> str | None:
+def _limit(builder: ReplyBuilder, request: Expected) -> str | None:
     """The advice for an ending that the same request would meet again, or None for any other."""
     raw, extra = (builder.raw_finish_reason or "").lower(), request.extra_body
     # Chat and Gemini say "stop" both for a stop sequence and for the model's own end.
@@ -134,7 +134,7 @@ def _limit(builder: ReplyBuilder, request: Request) -> str | None:
     return _LIMITS.get(_ending(builder))
 
 
-def _silence_after_a_tool(builder: ReplyBuilder, request: Request) -> str | None:
+def _silence_after_a_tool(builder: ReplyBuilder, request: Expected) -> str | None:
     """The advice if Claude chose to add nothing to a tool's result. A resend would get the same."""
     last_turn = takewhile(lambda m: m["role"] != "assistant", reversed(request.messages))
     if builder.raw_finish_reason == "end_turn" and any(m["role"] == "tool" for m in last_turn):
@@ -142,7 +142,7 @@ def _silence_after_a_tool(builder: ReplyBuilder, request: Request) -> str | None
     return None
 
 
-def _why_a_call_is_due(builder: ReplyBuilder, request: Request) -> str | None:
+def _why_a_call_is_due(builder: ReplyBuilder, request: Expected) -> str | None:
     """What says that the reply should have a tool call, or None if nothing does."""
     if builder.ending is Ending.CALLS:
         return f"the finish reason is {builder.raw_finish_reason!r}"

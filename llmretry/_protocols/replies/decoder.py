@@ -7,11 +7,11 @@ from ..._base.errors import BrokenToolCall, LLMError
 from ..._base.reply import Json, Usage
 from ..failures.reports import from_report, is_report, looks_like_a_report
 from ..framing.joiner import HEARTBEAT
-from ..requests.request import Request
 from ..values import excerpt, json_safe
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import reads_as_failure
+from .expected import Expected
 from .legs import Checkpoint
 
 # A frame with no content is harmless if its type or one of its keys says that it is a heartbeat or
@@ -29,7 +29,7 @@ class Decoder(ABC):
     A decoder indexes into frames freely. Its reader reports a frame of the wrong shape.
     """
 
-    def __init__(self, builder: ReplyBuilder, request: Request) -> None:
+    def __init__(self, builder: ReplyBuilder, request: Expected) -> None:
         self.builder = builder
         self.progress = builder.progress
         self.request = request

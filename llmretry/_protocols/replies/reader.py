@@ -22,13 +22,13 @@ from ..failures.reports import from_report
 from ..framing.joiner import Frame, Mark, malformed, too_large
 from ..framing.text import Framer, TextFramer
 from ..requests.messages import assistant_message
-from ..requests.request import Request
 from ..requests.traits import Traits
 from ..values import excerpt, json_safe
 from .acceptance import accepted_calls, finish_reason, whole_calls
 from .builder import ReplyBuilder
 from .calls import PendingCall
 from .endings import Ending
+from .expected import Expected
 from .legs import Checkpoint
 from .progress import ReplyProgress, Stop
 
@@ -73,7 +73,7 @@ class Reader:
         self,
         protocol: Protocol,
         traits: Traits,
-        request: Request,
+        request: Expected,
         builder: ReplyBuilder,
         framer: Framer | None = None,
     ) -> None:

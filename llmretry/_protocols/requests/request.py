@@ -9,6 +9,7 @@ from ..._base.cancel import CancelToken
 from ..._base.errors import ConfigError, InvalidOutput
 from ..._base.policy import check_names, is_finite
 from ..._base.reply import Json, Reply
+from ..replies.expected import Expected
 from ..schemas.schema import Shape, correction, shape_of, tool_shape
 from .messages import SYSTEM_ROLES, Prompt, check_messages
 
@@ -54,7 +55,10 @@ class Tool:
     cache_control: Json | None = None
 
 
-class Request:
+class Request(Expected):
+    messages: list[Json]
+    tools: list[Tool | Json]
+
     def __init__(self, prompt: Prompt, options: Mapping[str, Any]) -> None:
         _check(options)
         get = options.get
@@ -69,9 +73,9 @@ class Request:
         self.temperature: float | None = get("temperature")
         self.top_p: float | None = get("top_p")
         #: The sequences at which the model is to stop. Empty if there are none.
-        self.stop = _stop(get("stop"))
+        self.stop: tuple[str, ...] = _stop(get("stop"))
         self.seed: int | None = get("seed")
-        self.reasoning = _effort(get("reasoning"))
+        self.reasoning: Effort | None = _effort(get("reasoning"))
         #: Whether `reasoning` was True or False, which mean "as near as this model allows".
         self.reasoning_is_loose = isinstance(get("reasoning"), bool)
         self.extra_body: Mapping[str, Any] = get("extra_body") or {}

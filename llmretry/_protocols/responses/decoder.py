@@ -11,8 +11,8 @@ from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
 from ..replies.decoder import Decoder, cannot_return
 from ..replies.endings import NORMAL, Ending, ending_of
+from ..replies.expected import Expected
 from ..replies.repeats import unseen
-from ..requests.request import Request
 from ..values import excerpt, json_safe, json_text, parse_json
 from .request import call_item
 
@@ -40,7 +40,7 @@ class ResponsesDecoder(Decoder):
     Gateways leave out any of the three, so the later ones supply only what is still missing.
     """
 
-    def __init__(self, builder: ReplyBuilder, request: Request) -> None:
+    def __init__(self, builder: ReplyBuilder, request: Expected) -> None:
         super().__init__(builder, request)
         self._saw_text = self._saw_reasoning = False
         self._items: dict[object, Json] = {}

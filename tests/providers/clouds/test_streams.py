@@ -9,6 +9,7 @@ import pytest
 
 import llmretry
 from llmretry import Client
+from llmretry._protocols.framing.binary import binary_frame
 from llmretry._protocols.requests.request import Request
 from llmretry._providers.endpoint import resolve
 from llmretry.testing import (
@@ -24,7 +25,7 @@ from llmretry.testing import (
     Status,
     Thinking,
 )
-from llmretry.testing._bedrock import BedrockDialect, binary_frame
+from llmretry.testing._bedrock import BedrockDialect
 
 from ...corpus import CORPUS
 from ...support import SHORT, both_modes, failure_of
