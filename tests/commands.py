@@ -1,7 +1,6 @@
 """Running the command line, as a shell or a terminal would."""
 
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
@@ -24,7 +23,7 @@ def model(provider):
 
 def run(*arguments, stdin=b"", **options):
     done = subprocess.run([*LLMRETRY, *arguments], input=stdin, capture_output=True, **options)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+    return done.returncode, done.stdout.decode(), done.stderr.decode().replace(os.linesep, "\n")
 
 
 def start(*arguments, **streams):
@@ -33,7 +32,7 @@ def start(*arguments, **streams):
 
 
 def on_a_terminal(*arguments):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     process, shown = start(*arguments, stdout=theirs, stderr=theirs), b""
     os.close(theirs)
     with suppress(OSError), open(ours, "rb", buffering=0) as screen:

@@ -4,7 +4,10 @@ import os
 
 import pytest
 
-forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+def forks(test):
+    """Marks a test that forks."""
+    return pytest.mark.posix(pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")(test))
 
 
 def in_child(work):

@@ -1,6 +1,8 @@
 """What a test must not leave behind."""
 
+import ctypes
 import os
+import sys
 import threading
 
 
@@ -9,4 +11,8 @@ def our_threads():
 
 
 def descriptors():
+    if sys.platform == "win32":
+        # Nothing lists a process's handles. They are small multiples of 4, so each is tried.
+        file_type = ctypes.windll.kernel32.GetFileType
+        return sum(bool(file_type(handle)) for handle in range(4, 1 << 13, 4))
     return len(os.listdir("/dev/fd"))

@@ -11,6 +11,7 @@ import pytest
 
 import llmretry
 from llmretry import _protocols
+from llmretry._http.socket_handle import shut_down
 from llmretry._protocols.replies.builder import ReplyBuilder
 from llmretry._protocols.replies.reader import Reader
 from llmretry._protocols.requests.request import Request
@@ -85,30 +86,32 @@ def failure_of(call, *args, **kwargs):
 def raw_server(handle):
     """Run `handle(sock)` for each connection. Yields the port."""
     listener = socket.create_server(("127.0.0.1", 0))
-    accepted, threads = [], []
+    accepted, threads, is_over = [], [], threading.Event()
 
     def serve(sock):
         with suppress(OSError):
             handle(sock)
 
     def accept():
-        with suppress(OSError):
-            while True:
-                accepted.append(listener.accept()[0])
-                threads.append(threading.Thread(target=serve, args=accepted[-1:], daemon=True))
-                threads[-1].start()
+        while (sock := listener.accept()[0]) and not is_over.is_set():
+            accepted.append(sock)
+            threads.append(threading.Thread(target=serve, args=[sock], daemon=True))
+            threads[-1].start()
+        sock.close()
 
     acceptor = threading.Thread(target=accept, daemon=True)
     acceptor.start()
     try:
         yield listener.getsockname()[1]
     finally:
-        listener.shutdown(socket.SHUT_RDWR)
+        is_over.set()
+        with socket.socket() as waker:
+            waker.connect_ex(listener.getsockname())  # tests patch `connect` and the resolver
         acceptor.join()
         listener.close()
         for sock, thread in zip(accepted, threads, strict=True):
             with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+                shut_down(sock)
             thread.join(PATIENCE)
             sock.close()
 

@@ -55,6 +55,7 @@ def test_no_prompt_is_a_usage_error(serve):
     assert run("ask", *model(serve("Hi")))[0] == 2
 
 
+@pytest.mark.posix
 def test_ctrl_c_is_quiet_and_hangs_up(serve):
     provider = serve(Stall())
     process = start("ask", "Hi", *model(provider))
@@ -72,6 +73,7 @@ def test_a_closed_pipe_is_quiet(serve):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_control_sequences_never_reach_a_terminal(serve, flags):
     attack = "a\x1b]0;title\x07\x9b2J\x08"
@@ -81,6 +83,7 @@ def test_control_sequences_never_reach_a_terminal(serve, flags):
     assert run("ask", "Hi", *model(provider))[1] == attack + "\n"  # a file gets the exact text
 
 
+@pytest.mark.posix
 def test_a_terminal_shows_one_live_line_that_clears_before_the_answer(serve):
     provider = serve(Stall(), "The answer")
     shown = on_a_terminal("ask", "Hi", *model(provider), "--start-timeout", "1.5")
@@ -90,6 +93,7 @@ def test_a_terminal_shows_one_live_line_that_clears_before_the_answer(serve):
     assert (blanked.strip(), answer, shown.count("\n")) == ("", "The answer", 1)
 
 
+@pytest.mark.posix
 def test_reasoning_that_is_not_printed_is_not_a_silent_screen(serve):
     thoughts = [step for _ in range(16) for step in (Reasoning("Hm"), Pause(0.1))]
     shown = on_a_terminal("ask", "Hi", *model(serve([*thoughts, "The ", Pause(1.2), "answer"])))
@@ -107,7 +111,7 @@ def test_a_silent_stdin_does_not_outlast_the_total_timeout(serve):
     with start(
         "ask", "Hi", *model(provider), "--total-timeout", "0.2", stdin=subprocess.PIPE
     ) as ask:
-        assert (ask.wait(60), b"</dev/null" in ask.stderr.read()) == (75, True)
+        assert (ask.wait(60), f"<{os.devnull}".encode() in ask.stderr.read()) == (75, True)
     assert not provider.requests
 
 

@@ -9,6 +9,8 @@ import time
 from functools import partial
 
 if sys.platform == "win32":
-    now = partial(time.monotonic)
+    # Before Python 3.13, `monotonic` moves in steps of 16 ms there. This one is also the same in
+    # every process, and the partial hides it from freezegun.
+    now = partial(time.perf_counter)
 else:
     now = partial(time.clock_gettime, time.CLOCK_MONOTONIC)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 #: How long a thread with nothing to do waits for the next call before it ends.
 LINGER = 0.2
+_CTRL_C_DELAY = 0.03
 
 _forks = 0
 
@@ -115,9 +116,23 @@ class Mailbox(Generic[T]):
     def get(self, timeout: float) -> T | None:
         """The next item, or None after `timeout` seconds."""
         while not self.items:
-            if not self._bell.acquire(True, timeout):
+            if sys.platform == "win32":
+                has_rung = _acquire_heeding_ctrl_c(self._bell, timeout)
+            else:
+                has_rung = self._bell.acquire(True, timeout)
+            if not has_rung:
                 return None
         return self.items.popleft()
+
+
+def _acquire_heeding_ctrl_c(lock: _thread.LockType, timeout: float) -> bool:
+    """On Windows no signal handler runs during a wait, so the main thread waits in short steps."""
+    give_up_at = clock.now() + timeout
+    step = _CTRL_C_DELAY if threading.get_ident() == threading.main_thread().ident else timeout
+    while not lock.acquire(True, min(step, timeout)):
+        if (timeout := give_up_at - clock.now()) <= 0:
+            return False
+    return True
 
 
 class Workers:

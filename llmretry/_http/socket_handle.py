@@ -9,10 +9,25 @@ the worker attaches or detaches a socket and then reads `is_shut`. One always se
 """
 
 import socket
+import sys
 from contextvars import ContextVar
 
 from .._base.threads import this_process
 from .connections.recorders import in_recorder
+
+if sys.platform == "win32":
+    from ctypes import WinDLL, c_void_p
+
+    _cancel_io = WinDLL("kernel32").CancelIoEx
+
+
+def shut_down(sock: socket.socket) -> None:
+    """Hang up, and wake any thread that is reading or writing."""
+    # A TLS socket's own method would also discard the state that such a thread is using.
+    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+    if sys.platform == "win32":
+        # There a shutdown fails only later reads. One that is waiting has to be cancelled.
+        _cancel_io(c_void_p(sock.fileno()), None)
 
 
 class SocketHandle:
@@ -49,8 +64,7 @@ class SocketHandle:
                 return  # this is a forked child, and its parent is using the socket
             self.is_shut = True
             if attached := self._attached:
-                # A TLS socket's own method would also discard the state that the worker is using.
-                socket.socket.shutdown(attached[0], socket.SHUT_RDWR)
+                shut_down(attached[0])
         except Exception:
             pass  # the server has hung up already, or Python is exiting
 

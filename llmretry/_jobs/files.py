@@ -7,7 +7,9 @@ replace it.
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,9 @@ from .records import FORMAT_VERSION, is_failure
 
 _LINE_START = b'{"format_version": '
 _CHUNK = 1 << 20
+# On Windows a file that another program has open cannot be replaced or deleted. A virus scanner
+# opens each new file for a moment, so that is tried again after each of these pauses.
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
 
 
 class Paths:
@@ -132,9 +137,23 @@ def replace(path: Path, lines: Iterable[bytes], *, like: Path) -> None:
                 file.writelines(lines)
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            _patiently(partial(temporary.replace, path))
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    with _naming(path):
+        _patiently(partial(path.unlink, missing_ok=True))
+
+
+def _patiently(change: Callable[[], object]) -> None:
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()
 
 
 @contextmanager
@@ -142,7 +161,10 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        why = error.strerror
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            why = f"{why}. If another program has it open, close it there and run again"
+        raise OSError(error.errno, why, str(path)) from None
 
 
 def _is_torn(data: bytes, position: int) -> bool:

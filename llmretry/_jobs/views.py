@@ -88,7 +88,7 @@ class Views:
             )
             files.replace(self._paths.failed, lines, like=self._paths.output)
         else:
-            self._paths.failed.unlink(missing_ok=True)
+            files.remove(self._paths.failed)
 
     def add_failure(self, join: Join, place: int) -> None:
         self._paths.create(self._paths.failed)

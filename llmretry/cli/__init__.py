@@ -1,6 +1,7 @@
 """The ``llmretry`` command. It parses, calls the library and prints."""
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -56,7 +57,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         # Or else Python would try to flush stdout again on its way out, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
+        if _is_closed_pipe(error):
             return OK
         say_error(error, f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
         return FAILED
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if sys.platform == "win32" and error.errno == errno.EINVAL:  # which is its word for that
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)

@@ -3,18 +3,18 @@
 import argparse
 import json
 import os
-import select
 import sys
 
 from .. import ConfigError, TotalTimeout
 from .._base import clock
+from .._base.threads import Mailbox, start_thread
 from .._protocols.schemas.schema import shape_of
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import OK, Answer, say
 
 # Seconds of silence on stdin after which the user is told what the command is waiting for.
 _STDIN_PATIENCE = 3.0
-_NO_STDIN = "If none is coming, add </dev/null."
+_NO_STDIN = f"If none is coming, add <{os.devnull}."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,16 +66,30 @@ def _prompt(given: str | None, timeout: float | None) -> str:
 
 def _read_stdin(timeout: float | None) -> bytes:
     """Cron, ssh and CI often leave stdin open and silent, so the wait is bounded and explained."""
-    if sys.platform == "win32" or sys.stdin is not sys.__stdin__:  # these cannot be polled
+    if sys.stdin is not sys.__stdin__:  # a program that calls `main` has put its own there
         return sys.stdin.buffer.read()
+    reads: Mailbox[bytes | OSError] = Mailbox()
+
+    def read() -> None:  # on a thread, because Windows cannot poll a pipe
+        try:
+            while chunk := os.read(0, 1 << 20):
+                reads.put(chunk)
+            reads.put(b"")
+        except OSError as error:
+            reads.put(error)
+
+    start_thread("llmretry-stdin", read)
     give_up_at = clock.now() + (timeout or float("inf"))
     chunks: list[bytes] = []
     has_explained = False
     while (left := give_up_at - clock.now()) > 0:
-        if select.select([0], [], [], min(left, _STDIN_PATIENCE))[0]:
-            chunks.append(os.read(0, 1 << 20))
-            if not chunks[-1]:
-                return b"".join(chunks)
+        found = reads.get(min(left, _STDIN_PATIENCE))
+        if isinstance(found, OSError):
+            raise found
+        if found == b"":
+            return b"".join(chunks)
+        if found:
+            chunks.append(found)
         elif left > _STDIN_PATIENCE and not (chunks or has_explained):
             say(f"Waiting for piped input on stdin. {_NO_STDIN}")
             has_explained = True

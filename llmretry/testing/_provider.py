@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from urllib.parse import unquote
 
 from .._client import Client
+from .._http.socket_handle import shut_down
 from .._protocols.base import ProtocolName
 from ._batch_apis.batches import ScriptedBatches
 from ._batch_apis.routes import serve_batch_api
@@ -103,7 +104,7 @@ class ScriptedProvider:
             served = dict(self._served)
             for sock in served.values():
                 with suppress(OSError):
-                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+                    shut_down(sock)
         for thread in served:
             thread.join(1)
         if self._script_error:

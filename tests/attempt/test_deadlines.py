@@ -238,6 +238,7 @@ def test_total_timeout_does_not_pass_off_text_that_still_flows_after_a_finish_re
     assert (type(error), error.partial.text) == (llmretry.TotalTimeout, "ab")
 
 
+@pytest.mark.posix
 def test_a_signal_handler_that_outlasts_a_wait_does_not_hang_the_call(serve):
     def on_event(event):
         if event.type == "retrying":

@@ -40,8 +40,8 @@ def test_an_open_stream_does_not_keep_the_process_alive(serve):
         f"import llmretry\nclient = llmretry.Client('vllm:m', base_url={provider.url!r})"
         "\nstream = client.stream('Hi'); print(next(stream.text()))"
     )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
-    assert (done.returncode, done.stdout, done.stderr) == (0, b"Hi\n", b"")
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Hi\n", "")
 
 
 @pytest.mark.soak

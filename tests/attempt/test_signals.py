@@ -64,6 +64,7 @@ def test_a_call_from_a_finalizer_at_exit_is_refused_at_once(serve, warm):
     assert start(serve("Hi"), code).communicate(timeout=60) == ("ConfigError\n", "")
 
 
+@pytest.mark.posix
 def test_handlers_that_raise_leave_no_thread_behind(serve):
     code = """
         def handle(*_):
@@ -104,6 +105,7 @@ def test_a_handler_that_raises_while_a_loser_is_stopped_leaves_no_socket_open(se
     assert provider.requests[0].hung_up.wait(PATIENCE)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("limit", ["start_timeout", "hedge"])
 def test_answers_that_came_while_the_process_was_stopped_are_not_bought_again(serve, limit):
     stopped = threading.Event()

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import re
-import resource
 import subprocess
 import sys
 import time
@@ -23,9 +22,15 @@ def isolate():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the warm-up compiles both sides
 
 
+def _usage_of_children():
+    import resource  # only here, so that the fault cases can run on Windows
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN)
+
+
 def cpu_time():
     """User and system seconds so far, of every thread and of the children that have ended."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    children = _usage_of_children()
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
@@ -48,7 +53,7 @@ def cost_of(work, *, in_a_child=False):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _peak_kilobytes()
     spent = cpu_of(work)
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    children = _usage_of_children()
     peak = children.ru_maxrss if in_a_child else max(_peak_kilobytes() - before, 0)
     return spent, peak * 1024 / 1e6
 

@@ -30,6 +30,8 @@ def lateness_of(way, client, prompt, wait):
         struck.append(time.monotonic())
         if way == "token":
             token.cancel()
+        elif sys.platform == "win32":
+            signal.raise_signal(signal.SIGINT)  # there Ctrl-C always comes on another thread
         else:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

@@ -57,14 +57,22 @@ def dead_port():
 
 @pytest.mark.parametrize("form", [str, lambda path: path, os.path.relpath])
 def test_verify_takes_a_file(pki, who, form, monkeypatch):
+    monkeypatch.chdir(pki.folder.parent)
     client = who(verify=form(pki.authority))
     monkeypatch.chdir(pki.folder)
     assert client.complete("Hi").text == "nobody"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def file_by_hash(pki):
+    """As ``openssl rehash`` does, which Windows lacks."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    name = subprocess.check_output(["openssl", "x509", "-noout", "-hash", "-in", pki.authority])
+    shutil.copy(pki.authority, pki.folder / f"{name.decode().strip()}.0")
+
+
 def test_verify_takes_a_directory(pki, who):
-    subprocess.run(["openssl", "rehash", pki.folder], check=True)
+    file_by_hash(pki)
     assert who(verify=pki.folder).complete("Hi").text == "nobody"
 
 
@@ -72,9 +80,7 @@ def test_verify_takes_a_directory(pki, who):
 def test_the_variables_of_the_sdks_are_trusted_too(serve, tls, pki, who, monkeypatch, variable):
     value = str(pki.authority)
     if variable == "SSL_CERT_DIR":
-        if not shutil.which("openssl"):
-            pytest.skip("openssl is not installed")
-        subprocess.run(["openssl", "rehash", pki.folder], check=True)
+        file_by_hash(pki)
         value = f"missing{os.pathsep}{pki.folder}"
     monkeypatch.setenv(variable, value)
     assert who(verify=True).complete("Hi").text == "nobody"

@@ -1,8 +1,8 @@
 """Batch jobs: nothing lost, and nothing paid for twice."""
 
 import random
-import resource
 import signal
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -236,7 +236,10 @@ def test_max_time_ends_a_run(job):
     assert job.command("--max-time", "0.3")[1] == 75
 
 
+@pytest.mark.posix
 def test_a_full_disk_stops_the_run_and_leaves_whole_lines(job):
+    import resource
+
     job.write(*map(str, range(100)))
     room = 200_000
     said, code = job.command(
@@ -259,7 +262,7 @@ def test_killed_again_and_again_it_repeats_only_calls_in_flight(job, kills):
         job.provider.wait_for_requests(len(job.provider.requests) + rng.randint(1, 20), timeout=60)
         process.kill()
         process.communicate()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
     job.run(concurrency=32)
     assert job.answers() == {prompt: f"to {prompt}" for prompt in prompts}
     assert len(job.provider.requests) <= len(prompts) + kills * 4

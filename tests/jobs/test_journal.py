@@ -248,6 +248,7 @@ def test_a_journal_that_is_not_for_this_release_is_refused(job, statement, words
     assert words in str(failure_of(job.run))
 
 
+@pytest.mark.posix
 def test_no_file_is_replaced_or_deleted_while_it_is_open(job, monkeypatch):
     """Windows allows neither."""
     if not Path("/proc/self/fd").is_dir():

@@ -333,6 +333,7 @@ def test_an_on_event_that_keeps_raising_loses_no_answer_and_no_count(job):
     assert report.usage.input_tokens >= 10 * report.answered == 10 * len(job.answers()) > 0
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_was_forked_during_a_run_does_not_keep_its_lock(job):
     context = multiprocessing.get_context("fork")

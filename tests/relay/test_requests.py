@@ -235,7 +235,7 @@ def test_threads_that_share_a_client_get_their_own_answers(serve, eager_switchin
         assert list(pool.map(echo, texts)) == texts
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_child_shares_no_connection():
     with answering((200, {}, ANSWER)) as (url, seen), underneath() as http:

@@ -198,6 +198,7 @@ def test_a_hung_token_service_meets_the_deadline_and_holds_up_no_later_call(
         assert client.with_options(start_timeout=PATIENCE / 2).complete("Hi").text == "Hi"
 
 
+@pytest.mark.posix
 def test_a_hung_aws_helper_meets_the_deadline(aws, serve, monkeypatch, tmp_path):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     os.mkfifo(pipe := tmp_path / "keys")

@@ -1,0 +1,3 @@
+from ..jobs.conftest import job
+
+__all__ = ["job"]
