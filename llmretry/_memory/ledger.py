@@ -1,9 +1,12 @@
 """The limits of one key at one model, as buckets that refill: a record, and what changes it.
 
 Calls stand in line. A bucket counts all that has been `booked` and all that it has `paid` for,
-and the difference is its level. A booking's place is the count just after it, and its request may
+and the difference is its level. A booking's number is the count just after it, and its request may
 go once the bucket has paid that far. So a large prompt cannot be starved, a correction moves
 everyone who is waiting, and the booking of a process that has died simply passes.
+
+Others may spend the same key without booking here. So while a bucket is short, calls leave some of
+it spare, in proportion to what has lately gone missing.
 
 A call of low priority does not join the line. It books only when it can go at once and still
 leave a fifth of each bucket, so no other call ever waits behind it.
@@ -12,6 +15,7 @@ Each method returns a new record. Every time is handed in.
 """
 
 from collections.abc import Mapping
+from math import exp
 from typing import Any, NamedTuple
 
 from .health import NEVER
@@ -22,10 +26,15 @@ HEADROOM = 0.2
 MINUTE = 60.0
 #: The names of the buckets that the user declares begin with this.
 DECLARED = "declared "
-# A call that has to wait anyway waits for a little to spare, between these seconds of refill.
-_LEAST_SPARE, _MOST_SPARE = 0.05, 12.0
+# Seconds by which one request may overtake another on its way to the server.
+_JITTER = 0.05
 # How long the first of the low-priority calls keeps its turn after it was due to take it.
 _CLAIM_LAPSES = 2.0
+# A bucket is short for so many seconds after a call had to wait, or it was seen this nearly empty.
+_SHORT_FOR, _NEARLY_EMPTY = 30.0, 0.05
+# The seconds over which what went missing is added up, and the most of a bucket that is kept spare.
+# That is less than the headroom, so that a job on the same key does not hold other calls back.
+_MISSING_FADES, _MOST_SPARE = 10.0, 0.15
 
 
 class Demand(NamedTuple):
@@ -38,32 +47,6 @@ class Demand(NamedTuple):
     keeps_reserved: bool = False
     #: The limits that its client declares, as the size of each bucket by name.
     declared: Mapping[str, float] = {}
-
-
-class Bucket(NamedTuple):
-    #: Tells this bucket from an earlier one of the same name, whose places mean nothing here.
-    id: int
-    size: float
-    #: Seconds in which it refills from empty.
-    window: float
-    booked: float
-    paid: float
-    #: By how much the level has lately been lower than we thought, as when others share the key.
-    surprise: float
-    at: float
-
-    @property
-    def level(self) -> float:
-        return self.paid - self.booked
-
-    @property
-    def rate(self) -> float:
-        return self.size / self.window
-
-    def refilled(self, now: float, refund: float = 0) -> "Bucket":
-        id, size, window, booked, paid, surprise, at = self
-        paid = min(paid + max(now - at, 0) * size / window + refund, booked + size)
-        return Bucket(id, size, window, booked, paid, surprise, max(now, at))
 
 
 class Place(NamedTuple):
@@ -79,8 +62,63 @@ class Place(NamedTuple):
 Booking = Mapping[str, Place]
 
 
+class Bucket(NamedTuple):
+    #: Tells this bucket from an earlier one of the same name, whose places mean nothing here.
+    id: int
+    size: float
+    #: Seconds in which it refills from empty.
+    window: float
+    booked: float
+    paid: float
+    #: How much has lately gone that nobody booked here, as when a stranger shares the key.
+    missing: float
+    #: When `paid` was right, when headers last stated this bucket, and when it was last short.
+    at: float
+    told_at: float = NEVER
+    short_at: float = NEVER
+
+    @property
+    def level(self) -> float:
+        return self.paid - self.booked
+
+    @property
+    def rate(self) -> float:
+        return self.size / self.window
+
+    @property
+    def spare(self) -> float:
+        """What calls leave in the bucket while it is short, for what they cannot foresee."""
+        missing = self.missing - 1  # headers round down
+        return min(max(2 * missing, _JITTER * self.rate), _MOST_SPARE * self.size)
+
+    def refilled(self, now: float, refund: float = 0) -> "Bucket":
+        id, size, window, booked, paid, missing, at, told_at, short_at = self
+        paid = min(paid + max(now - at, 0) * size / window + refund, booked + size)
+        return Bucket(id, size, window, booked, paid, missing, max(now, at), told_at, short_at)
+
+    def corrected(self, limit: Stated, place: Place | None, freed: float, sent: float) -> "Bucket":
+        """By what the server stated when it answered the request in `place`, if that had one."""
+        id, old_size, window, booked, old_paid, missing, now, told_at, short_at = self
+        size, remaining, shortest_window, longest_window = limit
+        window = min(max(window, shortest_window), longest_window)
+        # The server counted at some moment between the request and now.
+        least = (place.number if place else booked) + remaining
+        most = min(least + (now - sent) * size / window, booked + size)
+        freed += max(size - old_size, 0)
+        paid = min(max(old_paid, min(least, old_paid + freed)), most)
+        if place:
+            missing *= exp(min(told_at - sent, 0) / _MISSING_FADES)
+            missing = max(missing + old_paid - paid, 0)
+        short_at = now if remaining < _NEARLY_EMPTY * size else short_at
+        return Bucket(id, size, window, booked, paid, missing, now, now, short_at)
+
+    def holds(self, place: Place) -> bool:
+        """A booking is lost if its bucket was made anew, or if the store never heard of it."""
+        return self.id == place.bucket_id and place.number <= self.booked + 1e-6
+
+
 class Claim(NamedTuple):
-    """The turn of the low-priority call that has waited longest. Others leave it its share."""
+    """The turn of the low-priority call that has waited longest. The others go after it."""
 
     by: int = 0
     since: float = NEVER
@@ -92,12 +130,14 @@ class Ledger(NamedTuple):
     #: The input tokens that the provider counts, for each one that we estimate.
     scale: float = 1.0
     usual_output: float = 0.0
-    #: Until when the server has said that a bucket stays empty.
+    #: Until when the server has said that a bucket stays empty. Some refill all at once.
     shut_until: float = NEVER
     claim: Claim = Claim()
 
+    # Before a request. `id` is the call's own random number.
+
     def book(self, demand: Demand, now: float, id: int) -> tuple["Ledger", Booking]:
-        """Join the line. `id` is for any bucket that has to be made."""
+        """Join the line."""
         # A limit that no client declares any longer is forgotten once it has refilled.
         buckets = {
             name: bucket
@@ -106,40 +146,41 @@ class Ledger(NamedTuple):
         }
         booking = {}
         for name, bucket in self._met_by(demand, now, id).items():
-            cost = self._cost(name, bucket, demand)
-            number, rate = bucket.booked + cost, bucket.rate
-            spare = min(max(bucket.surprise, _LEAST_SPARE * rate), _MOST_SPARE * rate)
-            due = number + spare if number > bucket.paid else number
+            cost = self.cost(name, bucket.size, demand)
+            number = due = bucket.booked + cost
+            if number > bucket.paid or now < bucket.short_at + _SHORT_FOR:
+                due += min(bucket.spare, bucket.size - cost)
             booking[name] = Place(bucket.id, cost, number, due)
-            buckets[name] = Bucket(*bucket[:3], number, *bucket[4:])
+            short_at = now if due > bucket.paid else bucket.short_at
+            buckets[name] = bucket._replace(booked=number, short_at=short_at)
         claim = Claim() if self.claim.by == id else self.claim
         return Ledger(buckets, self.scale, self.usual_output, self.shut_until, claim), booking
 
     def waits(self, booking: Booking, now: float) -> dict[str, float]:
-        """The seconds for which each bucket still holds a booking back, if it does."""
+        """The seconds until each bucket can pay for a booking. It omits one that has lost it."""
+        return {
+            name: (place.due - bucket.paid) / bucket.rate - (now - bucket.at)
+            for name, place, bucket in self._places(booking)
+        }
+
+    def waits_for_headroom(self, demand: Demand, now: float) -> dict[str, float]:
+        """The seconds until each bucket has room for a call of low priority."""
         waits = {}
-        for name, place, bucket in self._places(booking):
-            wait = (place.due - bucket.paid) / bucket.rate - (now - bucket.at)
-            if not name.startswith(DECLARED):
-                wait = max(wait, self.shut_until - now)
-            if wait > 1e-6:
-                waits[name] = wait
+        for name, bucket in self._met_by(demand, now, 0).items():
+            wanted = self.cost(name, bucket.size, demand) + HEADROOM * bucket.size + bucket.spare
+            waits[name] = (min(wanted, bucket.size) - bucket.level) / bucket.rate
         return waits
 
-    def wait_for_headroom(self, demand: Demand, now: float, id: int, since: float) -> float:
-        """Seconds until a low-priority call, which has waited `since` then, may book."""
-        wait = self.shut_until - now
-        for name, bucket in self._met_by(demand, now, id).items():
-            wanted = min(self._cost(name, bucket, demand) + HEADROOM * bucket.size, bucket.size)
-            wait = max(wait, (wanted - bucket.level) / bucket.rate)
-        if not self._is_first(id, since, now):
-            wait = max(wait, self.claim.due - now, 0) + _LEAST_SPARE
-        return wait if wait > 1e-6 else 0
+    def wait_for_claim(self, id: int, since: float, now: float) -> float:
+        """The seconds for which a low-priority call, waiting `since` then, lets an older one by."""
+        by, older, due = self.claim
+        is_behind = by != id and older <= since and now < due + _CLAIM_LAPSES
+        return max(due - now, 0) + _JITTER if is_behind else 0
 
     def claimed(self, id: int, since: float, due: float, now: float) -> "Ledger":
         """A low-priority call waits until `due`. An older one's claim stands."""
         is_known = self.claim.by == id and abs(self.claim.due - due) < _CLAIM_LAPSES / 2
-        if is_known or not self._is_first(id, since, now):
+        if is_known or self.wait_for_claim(id, since, now):
             return self
         return self._replace(claim=Claim(id, since, due))
 
@@ -151,48 +192,61 @@ class Ledger(NamedTuple):
                 buckets[name] = bucket._replace(booked=place.number - place.cost)
         return self._replace(buckets=buckets, claim=Claim() if self.claim.by == id else self.claim)
 
+    # After a request.
+
     def told(
         self, limits: Mapping[str, Stated], booking: Booking, sent: float, now: float, id: int
     ) -> "Ledger":
-        """The response to a booked request has stated these limits."""
-        buckets = {name: each for name, each in self.buckets.items() if name.startswith(DECLARED)}
-        for name, (size, remaining, shortest, longest) in limits.items():
-            old = self.buckets.get(name) or Bucket(id, size, MINUTE, 0, remaining, 0, now)
-            old = old.refilled(now)
-            window = min(max(old.window, shortest), longest)
+        """The response to a request has stated these limits."""
+        buckets = dict(self.buckets)
+        for name, limit in limits.items():
+            bucket = buckets.get(name) or Bucket(id, limit.size, MINUTE, 0, limit.remaining, 0, now)
             place = booking.get(name)
-            if not place or place.bucket_id != old.id:
-                place = Place(old.id, 0, old.booked, 0)
-            # The server counted at some moment between the request and now.
-            least = place.number + remaining
-            most = least + (now - sent) * size / window
+            place = place if place and bucket.holds(place) else None
             # Requests overtake each other, so good news frees no more than this one had booked.
             # Output is counted only as it is made, so the headers cannot speak for what is booked.
-            freed = 0 if "output" in name else place.cost + max(size - old.size, 0)
-            paid = min(max(old.paid, min(least, old.paid + freed)), most, old.booked + size)
-            surprise = max(old.paid - paid, 0.9 * old.surprise)
-            buckets[name] = Bucket(old.id, size, window, old.booked, paid, surprise, old.at)
+            freed = place.cost if place and "output" not in name else 0
+            buckets[name] = bucket.refilled(now).corrected(limit, place, freed, sent)
         return Ledger(buckets, *self[1:])
 
-    def shut(self, until: float) -> "Ledger":
-        """A bucket was empty, and the server said for how long. Some refill all at once."""
-        return self._replace(shut_until=until)
+    def told_since(self, time: float) -> "Ledger":
+        """Without the limits that the server has not stated since then."""
+        buckets = {
+            name: bucket
+            for name, bucket in self.buckets.items()
+            if bucket.told_at > time or name.startswith(DECLARED)
+        }
+        return self if len(buckets) == len(self.buckets) else self._replace(buckets=buckets)
 
     def settled(
-        self, booking: Booking, estimate: int, used: int, made: int, now: float
+        self, booking: Booking, demand: Demand, used: int, made: int, now: float
     ) -> "Ledger":
-        """A request that we put at `estimate` input tokens `used` so many, and `made` so many."""
-        buckets = dict(self.buckets)
+        """A request `used` so many input tokens, and `made` so many of output."""
+        buckets, estimate = dict(self.buckets), demand.input_tokens
+        charged = used + max(made, demand.reserved_tokens * demand.keeps_reserved)
         for name, place, bucket in self._places(booking):
-            if is_settled_by_usage(name):
-                actual = made if "output" in name else used + made
-                buckets[name] = bucket.refilled(now, refund=place.cost - actual)
+            if "output" in name:
+                buckets[name] = bucket.refilled(now, refund=place.cost - made)
+            elif name.startswith(f"{DECLARED}tokens"):  # the others have headers to correct them
+                buckets[name] = bucket.refilled(now, refund=place.cost - charged)
         # A short prompt is mostly fixed overhead, which says little about a long one.
         weight = estimate / (2 * estimate + 2000)
         ratio = min(max(used / max(estimate, 1), 0.25), 4)
         scale = self.scale + (ratio - self.scale) * weight
         usual = self.usual_output + (made - self.usual_output) / 4 if self.usual_output else made
         return Ledger(buckets, scale, usual, self.shut_until, self.claim)
+
+    def cost(self, name: str, size: float, demand: Demand) -> float:
+        """A request that is larger than the bucket waits for a full one, and the server decides."""
+        if "tokens" not in name:
+            cost = 1.0
+        elif "output" in name:
+            cost = max(self.usual_output, 1)
+        elif name.startswith(DECLARED):
+            cost = demand.input_tokens * self.scale + (demand.reserved_tokens or self.usual_output)
+        else:  # too much is soon put right by the headers, and too little would be refused
+            cost = demand.input_tokens * max(self.scale, 1) + demand.reserved_tokens
+        return min(cost, size)
 
     def _met_by(self, demand: Demand, now: float, id: int) -> dict[str, Bucket]:
         """The buckets that a request must pay, as they are now."""
@@ -205,32 +259,16 @@ class Ledger(NamedTuple):
             buckets.setdefault(name, Bucket(id, size, MINUTE, 0, size, 0, now))
         return buckets
 
-    def _cost(self, name: str, bucket: Bucket, demand: Demand) -> float:
-        """A request that is larger than the bucket waits for a full one, and the server decides."""
-        if "tokens" not in name:
-            cost = 1.0
-        elif "output" in name:
-            cost = max(self.usual_output, 1)
-        elif name.startswith(DECLARED):
-            cost = demand.input_tokens * self.scale + (demand.reserved_tokens or self.usual_output)
-        else:  # too much is soon put right by the headers, and too little would be refused
-            cost = demand.input_tokens * max(self.scale, 1) + demand.reserved_tokens
-        return min(cost, bucket.size)
-
     def _places(self, booking: Booking) -> list[tuple[str, Place, Bucket]]:
         return [
             (name, place, bucket)
             for name, place in booking.items()
-            if (bucket := self.buckets.get(name)) and bucket.id == place.bucket_id
+            if (bucket := self.buckets.get(name)) and bucket.holds(place)
         ]
-
-    def _is_first(self, id: int, since: float, now: float) -> bool:
-        claim = self.claim
-        return claim.by == id or since < claim.since or now > claim.due + _CLAIM_LAPSES
 
     def stored(self, now: float) -> list[object]:
         """As JSON values, with each time counted from `now`."""
-        buckets = {name: (*each[:-1], each.at - now) for name, each in self.buckets.items()}
+        buckets = {name: _shifted(bucket, -now) for name, bucket in self.buckets.items()}
         by, since, due = self.claim
         times = self.shut_until - now, since - now, due - now
         return [buckets, self.scale, self.usual_output, by, *times]
@@ -238,12 +276,11 @@ class Ledger(NamedTuple):
     @classmethod
     def loaded(cls, values: Any, now: float) -> "Ledger":
         stored, scale, usual_output, by, shut_until, since, due = values
-        buckets = {name: Bucket._make((*v[:-1], v[-1] + now)) for name, v in stored.items()}
-        return cls(
-            buckets, scale, usual_output, shut_until + now, Claim(by, since + now, due + now)
-        )
+        buckets = {name: Bucket._make(_shifted(bucket, now)) for name, bucket in stored.items()}
+        claim = Claim(by, since + now, due + now)
+        return cls(buckets, scale, usual_output, shut_until + now, claim)
 
 
-def is_settled_by_usage(name: str) -> bool:
-    """Whether a reply's usage corrects this bucket. The others have headers that do."""
-    return "output" in name or name.startswith(f"{DECLARED}tokens")
+def _shifted(bucket: Any, seconds: float) -> tuple[Any, ...]:
+    *amounts, at, told_at, short_at = bucket
+    return *amounts, at + seconds, told_at + seconds, short_at + seconds

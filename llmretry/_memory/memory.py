@@ -15,7 +15,7 @@ from .health import NEVER, Health
 from .ledger import Ledger
 from .pacer import Pacer
 from .records import Cell, Records
-from .stores.store import Store
+from .stores.store import PATIENCE, Store
 
 VARIABLE = "LLMRETRY_MEMORY"
 #: How many pairs of a model and a key a process remembers. The least recently used is forgotten.
@@ -92,7 +92,9 @@ class Known:
         #: Down if the key is bad, or its quota is spent.
         self.key_health = Cell(own, f"key-{name}", Health())
         self.ledger = Cell(own, f"limits-{name}", Ledger())
-        self.cells: list[Cell[Any]] = [self.health, self.key_health, self.ledger]
+        #: Those that are shared.
+        self.cells: list[Cell[Any]] = [self.health]
+        self.cells += [] if identity.function else [self.key_health, self.ledger]
         self.label = identity.label
         for cell in self.cells:
             cell.label = identity.label
@@ -195,15 +197,15 @@ def _is_url(place: str) -> bool:
     return re.match(r"\w\w+://", place) is not None
 
 
-def store_at(place: str) -> Store:
+def store_at(place: str, patience: float = PATIENCE) -> Store:
     if not _is_url(place):
         from .stores.directory import Directory
 
-        return Directory(place)
+        return Directory(place, patience)
     try:
         from .stores.redis import Redis
 
-        return Redis(place)
+        return Redis(place, patience)
     except ImportError:
         raise ConfigError('A memory in Redis needs: pip install "llmretry[redis]"') from None
     except (ValueError, TypeError):

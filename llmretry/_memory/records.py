@@ -10,7 +10,9 @@ A worker thread then looks for the store now and again, so that no other call wa
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import inf
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from pydantic_core import from_json, to_json
@@ -24,7 +26,10 @@ log = logging.getLogger("llmretry")
 
 # Seconds between two looks for a store that has failed, and between two writes of routine changes.
 _INTERVAL = 1.0
-_MOST_UNWRITTEN = 256
+# Seconds after which a change that was never written is too old to apply to what others wrote.
+_STALE = 5.0
+# Seconds without trouble after which trouble is news again, and gets another warning.
+_QUIET = 60.0
 
 
 class Record(Protocol):
@@ -41,64 +46,76 @@ class Cell(Generic[R]):
     """One record, as this process knows it."""
 
     def __init__(self, records: "Records", name: str, empty: R) -> None:
-        self.name = name
-        self.value = empty
+        self.name, self.value, self.lock = name, empty, records.lock
         #: Who it is about, in words, for the ``status`` command.
         self.label: Sequence[str] = ()
         self._records = records
-        # The record as it was last found in the store, and the changes that it still lacks.
-        self._found, self._stored = Found(), empty
-        self._changes: deque[Callable[[R], R]] = deque()
-        self._written_at = -_INTERVAL
+        # What was last found in the store, and the changes that it still lacks, with their times.
+        self._found = Found()
+        self._changes: deque[tuple[float, Callable[[R], R]]] = deque()
+        self._read_at = self._written_at = -inf
 
     def change(self, change: Callable[[R], R], *, routine: bool = False) -> None:
         """A `routine` change is no news to others, so a busy process writes several together."""
         records = self._records
-        with records.lock:
+        with self.lock:
             before = self.value
             self.value = change(before)
             if records.store and self.value is not before:
-                self._changes.append(change)
-                if not routine or clock.now() > self._written_at + _INTERVAL:
+                now = clock.now()
+                self._changes.append((now, change))
+                self._drop_changes_before(now - _STALE)
+                if not routine or now > self._written_at + _INTERVAL:
                     records.unwritten.add(self)
-                if len(self._changes) > _MOST_UNWRITTEN and records.is_alone:
-                    self._stored = self._changes.popleft()(self._stored)
+
+    def publish(self) -> None:
+        """Write every change now, even a routine one."""
+        if self._changes:
+            self._records.unwritten.add(self)
+            self._records.write()
+
+    def register(self) -> None:
+        """See that the store has this record, even if there is nothing in it but its label."""
+        if self._records.store and not self._found.version:
+            self._records.unwritten.add(self)
+
+    def _drop_changes_before(self, time: float) -> None:
+        while self._changes and self._changes[0][0] < time:
+            self._changes.popleft()
 
     def _take(self, found: Found) -> None:
         """Take what the store holds. If it has lost the record, ours stands in for it."""
         if found.version == self._found.version:
             return
-        stored = self._stored
-        if found.version:
-            try:
+        try:
+            if found.version:
                 label, values = from_json(found.text)
-                stored, self.label = stored.loaded(values, found.written), self.label or label
-            except (ValueError, TypeError, LookupError, AttributeError):
-                self._records.warn("holds a damaged record, which will be replaced")
-        with self._records.lock:
-            self._found, self._stored = found, stored
-            self.value = _applied(self._changes.copy(), stored)
+                record, self.label = self.value.loaded(values, found.written), self.label or label
+                with self.lock:
+                    self._drop_changes_before(clock.now() - _STALE)
+                    for _, change in self._changes.copy():
+                        record = change(record)
+                    self.value = record
+        except (ValueError, TypeError, LookupError, AttributeError):
+            self._records.warn("holds a damaged record, which will be replaced")
+            self._records.unwritten.add(self)
+        self._found = found
 
     def _write(self, store: Store, now: float) -> None:
-        written, count = self._stored, 0
+        written: set[object] = set()
 
         def rewrite(found: Found) -> bytes:
-            nonlocal written, count
             self._take(found)
-            with self._records.lock:
-                written, count = self.value, len(self._changes)
-            return to_json((self.label, written.stored(now)))
+            with self.lock:
+                record = self.value
+                written.update(self._changes.copy())
+            return to_json((self.label, record.stored(now)))
 
-        found = store.update(self.name, self._found, rewrite, now)
-        with self._records.lock:
-            self._found, self._stored, self._written_at = found, written, now
-            self._changes = deque(list(self._changes)[count:])
-
-
-def _applied(changes: Iterable[Callable[[R], R]], record: R) -> R:
-    for change in changes:
-        record = change(record)
-    return record
+        self._found = store.update(self.name, self._found, rewrite, now)
+        self._written_at = now
+        with self.lock:
+            while self._changes and self._changes[0] in written:
+                self._changes.popleft()
 
 
 class Records:
@@ -111,59 +128,54 @@ class Records:
         self.unwritten: set[Cell[Any]] = set()
         self.is_alone = False
         self._in_use = threading.Lock()
-        self._look_again_at = 0.0
-        self._has_warned = False
+        self._look_again_at = self._troubled_at = -inf
 
     def read(self, cells: Sequence[Cell[Any]]) -> None:
         """Bring the copies up to date, in one request to the store."""
-        self._use(lambda store: self._read(store, cells))
+        asked = clock.now()
+        # Threads take turns at the store, and one read serves all that were waiting for it.
+        self._use(lambda: self.read_or_raise([cell for cell in cells if cell._read_at <= asked]))
 
     def write(self) -> None:
         """Pass on the changes that others should know of."""
         if self.unwritten:
-            self._use(self._write)
+            self._use(self.write_or_raise)
 
     def warn(self, what: str) -> None:
-        if self.store and not self._has_warned:
-            self._has_warned = True
+        assert self.store is not None
+        last, self._troubled_at = self._troubled_at, clock.now()
+        if self._troubled_at > last + _QUIET:
             log.warning("The memory at %s %s.", self.store.address, what)
 
     def read_or_raise(self, cells: Sequence[Cell[Any]]) -> None:
-        """For the commands, which are of no use without the store."""
-        assert self.store is not None
-        self._read(self.store, cells)
+        if self.store and cells:
+            now, names = clock.now(), [cell.name for cell in cells]
+            for cell, found in zip(cells, self.store.read(names), strict=True):
+                cell._take(found)
+                cell._read_at = now
 
     def write_or_raise(self) -> None:
         assert self.store is not None
-        self._write(self.store)
-
-    def _read(self, store: Store, cells: Sequence[Cell[Any]]) -> None:
-        for cell, found in zip(cells, store.read([cell.name for cell in cells]), strict=True):
-            cell._take(found)
-
-    def _write(self, store: Store) -> None:
         for cell in self.unwritten.copy():
             self.unwritten.discard(cell)
             try:
-                cell._write(store, clock.now())
+                cell._write(self.store, clock.now())
             except BaseException:
                 self.unwritten.add(cell)
                 raise
 
-    def _use(self, action: Callable[[Store], None]) -> None:
+    def _use(self, action: Callable[[], None]) -> None:
         if self.store is None:
             return
         if self.is_alone:
             if clock.now() >= self._look_again_at:
                 self._look_again_at = clock.now() + _INTERVAL
-                try:
+                with suppress(ConfigError):  # there is no thread to be had just now
                     workers.get().run(self._rejoin)
-                except ConfigError:
-                    pass  # there is no thread to be had just now
         elif self._in_use.acquire(timeout=PATIENCE):
             try:
                 if not self.is_alone:  # the thread that we waited for may have found it mute
-                    action(self.store)
+                    action()
             except Exception as error:
                 self.is_alone, self._look_again_at = True, clock.now() + _INTERVAL
                 self.warn(f"cannot be used ({described(error)}). This process goes on alone")
@@ -177,12 +189,13 @@ class Records:
             return
         try:
             self.store.update(".test", Found(), lambda _: b"", clock.now())
-            self._write(self.store)
+            self.write_or_raise()
         except Exception:
             return
         finally:
+            self._troubled_at = clock.now()
             self._in_use.release()
-        self.is_alone = self._has_warned = False
+        self.is_alone = False
         log.info("The memory at %s is in use again.", self.store.address)
 
 

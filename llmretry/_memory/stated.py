@@ -69,6 +69,8 @@ def _until_full(
         # Against the server's own clock. Both are in whole seconds, and the reset may be the older.
         now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else utc
         seconds = datetime.fromisoformat(reset).timestamp() - now
+        if seconds < 0 and "date" not in headers:  # our clock is ahead
+            raise ValueError(reset)
         return seconds - 2, max(seconds, 0) + 2 + elapsed
     if not (parts := _DURATION.findall(reset)) or reset.startswith("-"):
         raise ValueError(reset)

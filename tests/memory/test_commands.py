@@ -58,5 +58,6 @@ def test_a_replica_from_a_file_and_prices(serve, tmp_path, prices):
     replica.write_text(f"name: west\nmodel: m\nprotocol: chat\nbase_url: {serve('Hi').url}\n")
     flags = ["--replica", replica, "--prices", prices, *model(serve(Status(503)))]
     (tmp_path / "in.csv").write_text("prompt\nHi\n")
-    code, _, err = run("batch", "in.csv", "out.jsonl", *flags, cwd=tmp_path)
-    assert (code, "$10" in err) == (0, True), err
+    assert run("batch", "in.csv", "out.jsonl", *flags, cwd=tmp_path)[0] == 0
+    code, _, err = run("batch", "in.csv", "more.jsonl", "--max-cost", "1", *flags, cwd=tmp_path)
+    assert (code, "cost budget" in err) == (1, True), err

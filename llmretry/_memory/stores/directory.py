@@ -10,25 +10,24 @@ import stat
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from zlib import crc32
 
 from filelock import FileLock
 
 from ..._base import clock
 from ..._base.threads import workers
-from .store import LIFETIME, PATIENCE, PREFIX, Found
+from .store import LIFETIME, PREFIX, Found, checksum
 
-_BINARY = getattr(os, "O_BINARY", 0)
+_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _LARGEST_RECORD = 1 << 16
 _SWEEP_EVERY = 3600
 
 
 class Directory:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, patience: float) -> None:
         self.address = path
         # A folder of our own, as the one that was named may hold other things or be open to others.
         self._folder = os.path.join(path, PREFIX, "")
-        self._lock = FileLock(self._folder + ".lock", timeout=PATIENCE)
+        self._lock = FileLock(self._folder + ".lock", timeout=patience)
         self._is_checked = False
 
     def read(self, names: Sequence[str]) -> list[Found]:
@@ -44,20 +43,25 @@ class Directory:
     def update(
         self, name: str, seen: Found, rewrite: Callable[[Found], bytes], now: float
     ) -> Found:
-        self._is_checked &= bool(seen.version)  # the folder may have been deleted
+        if not seen.version:  # the folder may not be there, or may have been deleted
+            self._is_checked = False
         self._open()
         with self._lock.acquire(poll_interval=0.0005):
             text = rewrite(self._read(name) or Found(b"damaged"))
             line = b"%.6f %.3f %s" % (now, time.time() - (clock.now() - now), text)
-            version = b"%08x" % crc32(line)
-            file = os.open(self._folder + name, os.O_WRONLY | os.O_CREAT | _BINARY, 0o600)
+            version = checksum(line)
+            file = os.open(self._folder + name, os.O_WRONLY | os.O_CREAT | _FLAGS, 0o600)
             try:
-                os.write(file, b"%s %s\n" % (version, line))  # over the start of the old record
+                record = b"%s %s\n" % (version, line)  # it goes over the start of the old one
+                if os.write(file, record) < len(record):
+                    raise OSError("the disk is full")
             finally:
                 os.close(file)
         return Found(version, text, now)
 
     def names(self) -> list[str]:
+        if not os.path.exists(self._folder):  # only to look makes nothing
+            return []
         self._open()
         return [name for name in os.listdir(self._folder) if not name.startswith(".")]
 
@@ -78,14 +82,14 @@ class Directory:
     def _read(self, name: str) -> Found | None:
         """None if the record is damaged."""
         try:
-            file = os.open(self._folder + name, os.O_RDONLY | _BINARY)
+            file = os.open(self._folder + name, os.O_RDONLY | _FLAGS)
         except FileNotFoundError:
             return Found()
         try:
             version, _, line = os.read(file, _LARGEST_RECORD).partition(b"\n")[0].partition(b" ")
         finally:
             os.close(file)
-        if version != b"%08x" % crc32(line):
+        if version != checksum(line):
             return None if version else Found()
         steady, utc, text = line.split(b" ", 2)
         now = clock.now()
@@ -103,8 +107,14 @@ class Directory:
     def _sweep(self) -> None:
         with suppress(OSError):
             for name in self.names():
-                if time.time() - os.path.getmtime(self._folder + name) > LIFETIME:
-                    os.remove(self._folder + name)
+                path = self._folder + name
+                if abs(time.time() - os.path.getmtime(path)) > LIFETIME and not self._is_live(name):
+                    os.remove(path)
+
+    def _is_live(self, name: str) -> bool:
+        """A file's own date will not do, as the clock may have jumped."""
+        found = self._read(name)
+        return bool(found and found.version)
 
 
 def _age(steady: float, utc: float) -> float:

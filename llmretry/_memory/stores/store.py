@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
+from zlib import crc32
 
 #: Seconds for which a store may keep its caller waiting. After that it raises.
 PATIENCE = 0.08
@@ -17,6 +18,11 @@ class Found(NamedTuple):
     text: bytes = b""
     #: When it was written, on this process's clock. Its times are counted from then.
     written: float = 0.0
+
+
+def checksum(line: bytes) -> bytes:
+    """A record is stored after its checksum. As it holds its time, that is also its version."""
+    return b"%08x" % crc32(line)
 
 
 class Store(Protocol):
