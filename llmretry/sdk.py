@@ -19,7 +19,7 @@ from ._http.auth import authorize
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._http.proxies import proxy_for
 from ._http.request import HttpRequest, split_url, whole
-from ._relay.failures import Break, Failure, Refusal, break_of
+from ._relay.failures import Break, Failure, ErrorResponse, break_of
 from ._relay.models import Models
 from ._relay.relay import BodyStream, Relay
 from ._relay.request import SdkRequest, account_of, is_relayed, sdk_request
@@ -196,7 +196,7 @@ def _failed(request: httpx2.Request, ours: SdkRequest, failure: Failure) -> http
     """Have the SDK raise its own error for `failure`, and try again only if it may."""
     error, form, may_retry = failure
     advice = {"x-should-retry": "true" if may_retry else "false"}
-    if isinstance(form, Refusal):
+    if isinstance(form, ErrorResponse):
         headers = _raw_response({**form.headers, **advice})
         return httpx2.Response(form.status, headers=headers, stream=httpx2.ByteStream(form.body))
     raised = _as_httpxs(form, error) if form else error

@@ -46,9 +46,7 @@ class Break(Enum):
     CUT = "RemoteProtocolError"
 
 
-class Refusal(NamedTuple):
-    """A response with an error status."""
-
+class ErrorResponse(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -58,16 +56,16 @@ class Failure(NamedTuple):
     #: Our error, or the exception of ``on_event``.
     error: Exception
     #: None for the exception of ``on_event``, which is raised as it is.
-    form: Refusal | Break | None
+    form: ErrorResponse | Break | None
     #: Whether the SDK may try again.
     may_retry: bool = False
 
 
-def form_of(error: LLMError, attempt: Attempt | None, url: str) -> Refusal | Break:
+def form_of(error: LLMError, attempt: Attempt | None, url: str) -> ErrorResponse | Break:
     """The server's own error response if it gave one, or else the nearest thing to `error`."""
     headers, sent = decoded(attempt.headers if attempt else {}), (attempt and attempt.status) or 0
     if attempt and (sent >= 400 or (sent in (307, 308) and _stays_at_origin(url, headers))):
-        return Refusal(sent, headers, attempt.error_body)
+        return ErrorResponse(sent, headers, attempt.error_body)
     is_not_http = isinstance(error, ProtocolError) and not sent
     if is_not_http or isinstance(error, Timeout | ConnectionFailed | TruncatedStream):
         return break_of(error, has_connected=bool(attempt and attempt.may_have_been_accepted))
@@ -79,7 +77,7 @@ def form_of(error: LLMError, attempt: Attempt | None, url: str) -> Refusal | Bre
     headers["content-type"] = "application/json"
     if retry_after := getattr(error, "retry_after", None):
         headers["retry-after"] = f"{retry_after:.3f}"
-    return Refusal(status, headers, json.dumps({"type": "error", "error": report}).encode())
+    return ErrorResponse(status, headers, json.dumps({"type": "error", "error": report}).encode())
 
 
 def break_of(error: LLMError, *, has_connected: bool = True) -> Break:

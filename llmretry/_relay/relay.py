@@ -14,7 +14,7 @@ from .._base.status_line import StatusLine
 from .._call.blame import hint_of, is_too_long
 from .._call.model import Model
 from .._call.runner import OnEvent, Runner
-from .failures import Failure, Refusal, decoded, form_of
+from .failures import Failure, ErrorResponse, decoded, form_of
 from .models import Models
 from .question import Relayed
 from .readers import LastPiece
@@ -148,7 +148,7 @@ def _is_worth_a_retry(
         return False
     if total and clock.now() + (hint or tries.next_wait) >= tries.began + total:
         return False
-    if error.transient or not isinstance(failure.form, Refusal):
+    if error.transient or not isinstance(failure.form, ErrorResponse):
         return True
     # Alone, an SDK would retry any 5xx that the server does not forbid it to.
     return (flight.attempt.status or 0) >= 500 and "x-should-retry" not in failure.form.headers

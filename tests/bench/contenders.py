@@ -50,8 +50,9 @@ def with_the_sdk(protocol, url, group):
 def with_llmretry_under_the_sdk(protocol, url, group):
     from llmretry.sdk import http_client
 
-    # It keeps to the SDK's own timeout and retries.
-    return _SDKS[protocol](url, http_client(), streams=group != "during")
+    # It keeps to the SDK's own timeout and retries. Google's SDK has no retries, and gets ours.
+    http = http_client(max_retries=RETRIES) if protocol == "gemini" else http_client()
+    return _SDKS[protocol](url, http, streams=group != "during")
 
 
 def with_litellm(protocol, url, group):
@@ -140,8 +141,8 @@ def _gemini(url, http, *, streams):
     from google import genai
 
     # It has no retries unless asked.
-    limits = {"timeout": int(LIMIT * 1000), "retry_options": {"attempts": RETRIES + 1}}
-    options = {"base_url": url, "httpx_client": http, **limits}
+    retries = {"httpx_client": http} if http else {"retry_options": {"attempts": RETRIES + 1}}
+    options = {"base_url": url, "timeout": int(LIMIT * 1000), **retries}
     request = {"model": _MODEL, "contents": PROMPT}
     with genai.Client(api_key=KEY, vertexai=False, http_options=options) as client:
         if streams:

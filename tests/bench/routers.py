@@ -37,6 +37,20 @@ def with_llmretry(urls, window, total=None, **options):
     return lambda: "".join(client.stream(PROMPT).text())
 
 
+def with_llmretry_under_the_sdk(urls, window, total=None):
+    import openai
+
+    import llmretry
+    from llmretry.sdk import http_client
+
+    others = [llmretry.Client(_MODEL, protocol="chat", base_url=url) for url in urls[1:]]
+    http = http_client(fallbacks=others, total_timeout=total)
+    timeout = None if total else window
+    client = openai.OpenAI(base_url=urls[0], api_key=KEY, timeout=timeout, http_client=http)
+    create = partial(client.chat.completions.create, model=_MODEL, messages=_MESSAGES, stream=True)
+    return lambda: _text(create())
+
+
 def with_the_sdk(urls, window, total=None):
     """It has no fallbacks, so this is the loop that its users write."""
     import openai
@@ -79,6 +93,7 @@ def _text(chunks):
 _tuned = partial(with_the_router, num_retries=0, allowed_fails=0)
 ROUTERS = {
     "llmretry": with_llmretry,
+    "SDK on llmretry": with_llmretry_under_the_sdk,
     "SDK": with_the_sdk,
     "Router": with_the_router,
     "Router, 5 s cooldown": partial(_tuned, cooldown_time=5),
