@@ -68,9 +68,11 @@ class _Pace:
 
     def remove(self, turn: "Turn") -> None:
         if self.queue:
+            # A call that only looked, as at each replica, makes no room and so wakes nobody.
+            makes_room = turn.number or self.queue[:1] == [turn]
             with suppress(ValueError):
                 self.queue.remove(turn)
-            for first in self.queue[:1]:
+            for first in self.queue[:1] if makes_room else ():
                 first.wake()
 
     def take_slot(self, turn: "Turn", now: float) -> None:
