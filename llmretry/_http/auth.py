@@ -58,7 +58,7 @@ def authorize(outgoing: HttpRequest, auth: Callable[[Any], Any]) -> None:
 
 
 def _through(auth: Callable[[Any], Any], outgoing: HttpRequest) -> requests.PreparedRequest:
-    request = prepared(outgoing)
+    request = prepared(outgoing, for_users=True)
     if request.body is not None:
         request.body = whole(request.body)  # a signer hashes it
     request.prepare_cookies(None)  # hooks expect a cookie jar

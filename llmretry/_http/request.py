@@ -7,6 +7,7 @@ from typing import Any
 from requests import PreparedRequest
 from requests.structures import CaseInsensitiveDict
 
+from .._base.reply import Headers
 from .._protocols.requests.body import Body
 
 _URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^/?#\s]+)/?([^#]*)", re.IGNORECASE)
@@ -25,11 +26,11 @@ class HttpRequest:
     connect_timeout: float | None = None
 
 
-def prepared(outgoing: HttpRequest) -> Any:
-    """`outgoing` as ``requests`` holds it."""
+def prepared(outgoing: HttpRequest, *, for_users: bool) -> Any:
+    """`outgoing` as ``requests`` holds it. Unless users' code sees it, a quicker dict will do."""
     request: Any = PreparedRequest()
     request.method, request.url = outgoing.method, outgoing.url
-    request.headers = CaseInsensitiveDict(outgoing.headers)
+    request.headers = (CaseInsensitiveDict if for_users else Headers)(outgoing.headers)
     size = len(outgoing.body)
     if size or outgoing.method not in ("GET", "HEAD"):
         request.body, request.headers["content-length"] = outgoing.body, str(size)

@@ -28,7 +28,8 @@ class Response:
         self.inner = response
         self._proxy = proxy
         self.status: int = response.status_code
-        self.headers = _merged(response.headers)
+        head = getattr(response.raw, "_original_response", None)
+        self.headers: Headers = getattr(head, "fields", None) or _merged(response.headers)
         #: The host and port of a proxy that forwarded the request, and so may have answered it.
         self.forwarder = forwarder
 
@@ -76,7 +77,10 @@ class Response:
         return None
 
     def replaced_by(self, response: requests.Response) -> "Response":
-        return Response(response, self._proxy, self.forwarder)
+        """What the hooks of `auth` returned. They may have changed its headers."""
+        replacement = Response(response, self._proxy, self.forwarder)
+        replacement.headers = _merged(response.headers)
+        return replacement
 
     def close(self) -> None:
         """Close the connection, unless it is back in the pool."""

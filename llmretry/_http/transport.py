@@ -97,7 +97,7 @@ class Transport:
 
 
 def _send_by(adapter: Adapter, outgoing: HttpRequest, handle: SocketHandle) -> requests.Response:
-    request = prepared(outgoing)
+    request = prepared(outgoing, for_users=handle.is_recorded)
     handle.raise_if_shut()
     if handle.is_recorded:
         refuse_to_go_live()

@@ -48,7 +48,13 @@ def json_safe(value: Any, depth: int = 150) -> Any:
             return value
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if kind is dict and depth:
-        return {json_safe(key): json_safe(item, depth - 1) for key, item in value.items()}
+        # The two tests spare most of the calls for a report of usage, which every reply has.
+        return {
+            key if type(key) is str and key.isascii() else json_safe(key): (
+                item if type(item) is int else json_safe(item, depth - 1)
+            )
+            for key, item in value.items()
+        }
     if kind is list and depth:
         return [json_safe(item, depth - 1) for item in value]
     return None if kind in (dict, list) or (kind is float and not isfinite(value)) else value

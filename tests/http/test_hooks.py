@@ -9,7 +9,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection
 
 from llmretry._http import response as _response
-from llmretry._http.connections.adapter import Adapter
+from llmretry._http.connections.adapter import Adapter, _NoTimeout
 from llmretry._http.connections.chunks import Unchunker
 from llmretry._http.connections.head import HeadReader
 from llmretry._http.connections.pool import IdleConnections, Pool, _Connection
@@ -21,6 +21,8 @@ OVERRIDES = [
     (Adapter, HTTPAdapter, "cert_verify"),
     (Adapter, HTTPAdapter, "request_url"),
     (Adapter, HTTPAdapter, "build_response"),
+    (_NoTimeout, urllib3.Timeout, "clone"),
+    (_NoTimeout, urllib3.Timeout, "start_connect"),
     (Pool, urllib3.HTTPConnectionPool, "_put_conn"),
     (_Connection, HTTPConnection, "_new_conn"),
     (_Connection, HTTPConnection, "is_connected"),

@@ -12,6 +12,7 @@ import pytest
 import responses
 from hypothesis import given
 from hypothesis import strategies as st
+from urllib3 import HTTPHeaderDict
 
 import llmretry
 from llmretry._attempt import attempt as _attempt
@@ -20,6 +21,7 @@ from llmretry._http.connections.chunks import Unchunker
 from llmretry._http.connections.head import HeadReader
 from llmretry._http.options import ConnectionOptions
 from llmretry._http.request import HttpRequest
+from llmretry._http.response import _merged
 from llmretry._http.socket_handle import SocketHandle
 from llmretry._http.transport import Transport
 from llmretry.testing import Stall, Status
@@ -298,6 +300,8 @@ def test_a_head_is_read_just_as_http_client_reads_it(headers, method):
         unread = HTTPResponse(sock)
         response.begin()
         state = {name: getattr(response, name) for name in vars(unread)}
+        if fields := getattr(response, "fields", None):
+            assert fields == _merged(HTTPHeaderDict(response.headers.items()))
         return state | {"fp": response.fp.read(), "headers": response.headers.items(), "msg": 0}
 
     ours, theirs = read_by(HeadReader), read_by(HTTPResponse)

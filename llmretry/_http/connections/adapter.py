@@ -17,6 +17,18 @@ from ..request import split_url
 from .pool import interruptible
 
 
+class _NoTimeout(urllib3.Timeout):
+    """Deadlines are the monitor's, so urllib3 need not copy this and time each request."""
+
+    connect_timeout = read_timeout = None
+
+    def clone(self) -> "_NoTimeout":
+        return self
+
+    def start_connect(self) -> float:
+        return 0
+
+
 class Adapter(HTTPAdapter):
     def __init__(self, origin: str, proxy: str, options: ConnectionOptions) -> None:
         super().__init__(pool_maxsize=0)
@@ -40,7 +52,7 @@ class Adapter(HTTPAdapter):
         #: The arguments for `send`. The last three are applied already, but a mock can check them.
         self.arguments: dict[str, Any] = {
             "stream": True,
-            "timeout": urllib3.Timeout(connect=None, read=None),  # deadlines are the monitor's
+            "timeout": _NoTimeout(connect=None, read=None),
             "verify": options.verify,
             "cert": options.cert and options.cert.as_given,
             "proxies": options.proxies,

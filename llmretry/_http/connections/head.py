@@ -9,21 +9,25 @@ from http import HTTPStatus
 from http.client import HTTPMessage, HTTPResponse
 from socket import socket
 
-_USUAL_HEAD = re.compile(rb"HTTP/1\.1 200 OK\r\n((?:[-\w]+: [!-~][ -~]*\r\n){1,99})\r\n")
+from ..._base.reply import Headers
+
+_USUAL_HEAD = re.compile(rb"HTTP/1\.1 200 OK\r\n((?:[-\w]++: [!-~][ -~]*+(?<! )\r\n){1,99})\r\n")
 
 
 class _Message(HTTPMessage):
-    def __init__(self, pairs: list[list[str]]) -> None:
+    def __init__(self, pairs: list[tuple[str, str]]) -> None:
         super().__init__()
-        for name, value in pairs:
-            self.set_raw(name, value)
+        self._headers = pairs
 
     def items(self) -> list[tuple[str, str]]:
-        return list(self.raw_items())  # they are ASCII, so there is nothing to decode
+        return self._headers.copy()  # they are ASCII, so there is nothing to decode
 
 
 class HeadReader(HTTPResponse):
     """The response class of our connections."""
+
+    #: The headers, if the head was read here. The values of a repeated one are joined by commas.
+    fields: Headers | None = None
 
     def __init__(self, sock: socket, debuglevel: int = 0, method: str | None = None) -> None:
         super().__init__(sock, debuglevel, method)
@@ -37,18 +41,25 @@ class HeadReader(HTTPResponse):
         """Read a 200 that has come whole and says where it ends. Otherwise read nothing."""
         if not (head := _USUAL_HEAD.match(self.fp.peek())):
             return False
-        pairs = [line.split(": ", 1) for line in head[1].decode().splitlines()]
-        fields = {name.lower(): value for name, value in reversed(pairs)}  # the first one counts
+        pairs, fields = [], dict[str, str]()
+        for line in head[1].decode().splitlines():
+            name, _, value = line.partition(": ")
+            pairs.append((name, value))
+            name = name.lower()
+            fields[name] = f"{fields[name]}, {value}" if name in fields else value
         length, encoding = fields.get("content-length", ""), fields.get("transfer-encoding")
         self.chunked = encoding == "chunked"
-        if not (self.chunked or (encoding is None and length.isdigit() and len(length) < 19)):
+        has_length = encoding is None and length.isdigit() and len(length) < 19
+        connection = fields.get("connection", "keep-alive").lower()
+        if not ((self.chunked or has_length) and connection in ("keep-alive", "close")):
             return False
         self.fp.read(head.end())
         self.version, self.reason = 11, "OK"
         self.status = self.code = 200
         self.headers = self.msg = _Message(pairs)
+        self.fields = Headers(fields)
         self.chunk_left, self.length = None, None if self.chunked else int(length)
-        self.will_close = "close" in fields.get("connection", "").lower()
+        self.will_close = connection == "close"
         return True
 
     def _read_status(self) -> tuple[str, int, str]:

@@ -14,7 +14,6 @@ from urllib3.connection import HTTPConnection
 from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
 
 from ..._base import clock
-from ..._base.threads import this_process
 from ..socket_handle import current_handle
 from .head import HeadReader
 
@@ -99,19 +98,22 @@ class _Connection(_AnyConnection):
 
 
 class IdleConnections(queue.LifoQueue[Any]):
-    """The standard queue, which looks empty to a forked child.
+    """The standard queue without its lock, which a pool that never waits has no need of.
 
-    A finalizer empties a pool at exit. The child may have been forked while a worker held the lock.
+    A finalizer empties each pool at exit. In a forked child, a lock might be held for ever.
     """
 
-    def __init__(self, maxsize: int) -> None:
-        super().__init__(maxsize)
-        self._process = this_process()
+    def put(self, item: Any, block: bool = False, timeout: float | None = None) -> None:
+        self.queue.append(item)
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if self._process != this_process():
-            raise queue.Empty
-        return super().get(block, timeout)
+    def get(self, block: bool = False, timeout: float | None = None) -> Any:
+        try:
+            return self.queue.pop()
+        except IndexError:
+            raise queue.Empty from None
+
+    def qsize(self) -> int:
+        return len(self.queue)
 
 
 class Pool(_AnyPool):

@@ -10,7 +10,7 @@ from ..base import present
 from ..failures.reports import from_report, is_report
 from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
-from ..replies.decoder import Decoder
+from ..replies.decoder import ENVELOPE, Decoder
 from ..replies.endings import NORMAL, ending_of
 from ..replies.expected import Expected
 from ..replies.repeats import unseen
@@ -58,7 +58,7 @@ class ChatDecoder(Decoder):
         if not choices:
             if choices is None:
                 self._unknown(frame)
-            else:
+            elif not _is_only_usage(frame):  # the last chunk of nearly every stream
                 self._check_for_trouble(frame)
         elif choice := self._first_answer(choices) if self._several else choices[0]:
             if choice.get("error"):
@@ -245,3 +245,8 @@ class ChatDecoder(Decoder):
             content="".join(tags.head + self.builder.texts) if tags.found else None,
         )
         return native or None
+
+
+def _is_only_usage(frame: Json) -> bool:
+    is_a_chunk = frame.get("object") == "chat.completion.chunk" and type(frame.get("usage")) is dict
+    return is_a_chunk and frame.keys() - ENVELOPE == {"choices", "usage"}

@@ -68,13 +68,13 @@ class Normaliser:
         lines = (self._held + data).splitlines()
         held = b"" if data[-1] in b"\r\n" else lines.pop()
         strict = []
-        for line in lines:
+        for line in filter(None, lines):
             if line[:5] == b"data:":
                 strict.append(line)
             elif line[:6] == b"event:":
                 if line := _strict_event(line[6:200]):
                     strict.append(line)
-            elif line and (line := _strict_line(line)):
+            elif line := _strict_line(line):
                 strict.append(line)
         self.has_open_data = False
         if held and (len(held) > _LONG_LINE or held.rstrip().endswith((b"}", b"]"))):

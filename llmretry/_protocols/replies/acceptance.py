@@ -146,6 +146,8 @@ def _why_a_call_is_due(builder: ReplyBuilder, request: Expected) -> str | None:
     """What says that the reply should have a tool call, or None if nothing does."""
     if builder.ending is Ending.CALLS:
         return f"the finish reason is {builder.raw_finish_reason!r}"
+    if not (request.tool_choice or request.extra_body):
+        return None
     choice = request.extra_body.get("tool_choice", request.tool_choice)
     mode = _at(request.extra_body, "toolConfig", "functionCallingConfig", "mode") or choice
     if isinstance(mode, Mapping):  # the provider's own terms
@@ -159,7 +161,7 @@ def _why_a_call_is_due(builder: ReplyBuilder, request: Expected) -> str | None:
 
 def _at(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
+        value = value.get(key) if value and isinstance(value, Mapping) else None
     return value
 
 

@@ -17,7 +17,7 @@ from .legs import Checkpoint
 # A frame with no content is harmless if its type or one of its keys says that it is a heartbeat or
 # a bill, or if it has only the keys that every frame has.
 _HARMLESS = rf"(?i)(?<![a-z])({HEARTBEAT})|usage|cost|credits|billing|metrics|timings"
-_ENVELOPE = {
+ENVELOPE = {
     *("id", "object", "created", "model", "provider", "system_fingerprint", "service_tier"),
     *("obfuscation", "time", "timestamp", "responseId", "modelVersion", "createTime", "citations"),
 }
@@ -102,7 +102,7 @@ class Decoder(ABC):
     def _unknown(self, frame: Json) -> None:
         """Take a frame that has none of the protocol's content."""
         self._check_for_trouble(frame)
-        keys = {key for key, value in frame.items() if value} - _ENVELOPE
+        keys = {key for key, value in frame.items() if value} - ENVELOPE
         names = [*keys, *(str(frame.get(key)) for key in ("type", "event", "object"))]
         if keys and not re.search(_HARMLESS, " ".join(names)):
             self.progress.cannot_read(excerpt(frame))
@@ -115,7 +115,7 @@ class Decoder(ABC):
             self._report_usage(frame.get("usage"))
             self._suspect = frame, self.progress.outputs
             self.progress.cannot_read(excerpt(frame))
-        said = [frame[key] for key in frame if key not in _ENVELOPE and type(frame[key]) is str]
+        said = [frame[key] for key in frame if key not in ENVELOPE and type(frame[key]) is str]
         message = frame.get("message")
         if (
             any(map(reads_as_failure, said))
