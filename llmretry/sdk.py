@@ -19,7 +19,7 @@ from ._http.auth import authorize
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._http.proxies import proxy_for
 from ._http.request import HttpRequest, split_url, whole
-from ._relay.failures import Break, Failure, ErrorResponse, break_of
+from ._relay.failures import Break, ErrorResponse, Failure, break_of
 from ._relay.models import Models
 from ._relay.relay import BodyStream, Relay
 from ._relay.request import SdkRequest, account_of, is_relayed, sdk_request

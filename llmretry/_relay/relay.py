@@ -14,7 +14,7 @@ from .._base.status_line import StatusLine
 from .._call.blame import hint_of, is_too_long
 from .._call.model import Model
 from .._call.runner import OnEvent, Runner
-from .failures import Failure, ErrorResponse, decoded, form_of
+from .failures import ErrorResponse, Failure, decoded, form_of
 from .models import Models
 from .question import Relayed
 from .readers import LastPiece
