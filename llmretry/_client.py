@@ -16,13 +16,12 @@ from ._call.model import Connections, Model, origin_of
 from ._call.runner import OnEvent, Runner, checked_on_event
 from ._call.settings import Lineup
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
-from ._map.map import DEFAULT_CONCURRENCY, map_prompts
+from ._map import DEFAULT_CONCURRENCY
 from ._memory.memory import Memory
 from ._memory.status import status_of
 from ._protocols.base import ProtocolName
 from ._protocols.requests.messages import Prompt
-from ._protocols.requests.request import Request, RequestOptions, Tools
-from ._protocols.schemas.schema import Output
+from ._protocols.requests.request import Output, Request, RequestOptions, Tools
 from ._providers.endpoint import Endpoint, resolve
 from ._providers.keys import ApiKey
 from ._stream import Stream
@@ -289,6 +288,8 @@ class Client:
 
         :param progress: Shows a bar on stderr. The default is the client's setting.
         """
+        from ._map.map import map_prompts
+
         request = {**options, "output": output, "tools": tools}
         shown = self._progress if progress is None else progress
         return map_prompts(

@@ -8,9 +8,8 @@ from typing import Any, Unpack
 
 from ._client import Client
 from ._jobs.report import BatchReport
-from ._map.map import DEFAULT_CONCURRENCY
-from ._protocols.requests.request import RequestOptions, Tools
-from ._protocols.schemas.schema import Output
+from ._map import DEFAULT_CONCURRENCY
+from ._protocols.requests.request import Output, RequestOptions, Tools
 
 __all__ = ["BatchReport", "run_batch"]
 

@@ -41,7 +41,7 @@ def chunk(content=None, finish=None, **delta):
 def reader_for(protocol, collect_events=True, heartbeats=True, **options):
     traits = SimpleNamespace(model="m", origin="test", heartbeats=heartbeats)
     builder = ReplyBuilder(b"", collect_events=collect_events)
-    return Reader(_protocols.PROTOCOLS[protocol], traits, Request("Hi", options), builder)
+    return Reader(_protocols.protocol_named(protocol), traits, Request("Hi", options), builder)
 
 
 def read(protocol, pieces, *, broken=False, **options):

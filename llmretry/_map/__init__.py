@@ -1,1 +1,3 @@
 """Many calls in one program."""
+
+DEFAULT_CONCURRENCY = 8

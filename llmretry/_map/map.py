@@ -10,7 +10,6 @@ from .._call.runner import OnEvent
 from .._protocols.requests.messages import Prompt
 from .pool import CallPool, Result
 
-DEFAULT_CONCURRENCY = 8
 # How many finished results, for each thread, may wait in order behind a slow one.
 _LOOKAHEAD = 16
 # How many more may wait behind a call that is being retried, which can take minutes.

@@ -12,7 +12,6 @@ from .replies.decoder import Decoder
 from .requests.forms import Forms
 from .requests.request import Request
 from .requests.traits import Traits
-from .schemas.schema import Shape
 
 ProtocolName = Literal["chat", "responses", "anthropic", "gemini"]
 
@@ -53,9 +52,9 @@ def in_path(model: str, safe: str = "") -> str:
     return quote(model, safe=safe, errors="replace")
 
 
-def schema_in_words(shape: Shape) -> str:
+def schema_in_words(schema: Json) -> str:
     """The instruction that stands in for a schema that the server will not enforce."""
     return (
         "Give your final answer as JSON, with no other text. It must match this JSON Schema:\n"
-        + json.dumps(shape.schema, ensure_ascii=False)
+        + json.dumps(schema, ensure_ascii=False)
     )

@@ -39,7 +39,7 @@ def answer_format(request: Request, traits: Traits, forms: Forms) -> tuple[Json 
             schema = shape.strict if fit == "strict" else shape.schema
             spec = {"name": shape.name, "schema": schema, "strict": fit == "strict"}
             return {"type": "json_schema", **spec}, None
-    return {"type": "json_object"} if mode == "json_object" else None, schema_in_words(shape)
+    return {"type": "json_object"} if mode == "json_object" else None, schema_in_words(shape.schema)
 
 
 def arguments(call: Json) -> str:

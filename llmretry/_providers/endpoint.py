@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import SplitResult, urlunsplit
 
 from .._base.errors import ConfigError, LLMError
@@ -12,7 +12,7 @@ from .._base.policy import check_names
 from .._base.reply import Json
 from .._base.version import VERSION
 from .._http.request import HttpRequest
-from .._protocols import PROTOCOLS
+from .._protocols import protocol_named
 from .._protocols.base import Protocol, ProtocolName, in_path
 from .._protocols.replies.builder import ReplyBuilder
 from .._protocols.replies.expected import Expected
@@ -22,7 +22,6 @@ from .._protocols.requests.forms import Forms
 from .._protocols.requests.request import Request
 from .._protocols.requests.traits import Traits
 from .addresses import checked_url, gemini_version
-from .clouds.cloud import Cloud
 from .keys import (
     ApiKey,
     EnvironmentKey,
@@ -34,6 +33,9 @@ from .keys import (
 )
 from .rows import PROVIDERS, Provider, base_of, provider_at, provider_named_in, split_name
 from .traits import traits_of
+
+if TYPE_CHECKING:
+    from .clouds.cloud import Cloud
 
 _HEADERS = {
     "accept": "application/json",  # as the official SDKs send, for streams too
@@ -62,7 +64,7 @@ class Endpoint:
     key_headers: tuple[str, ...]
     #: Whether an empty key is an error. Otherwise the request goes without one.
     needs_key: bool = False
-    cloud: Cloud | None = None
+    cloud: "Cloud | None" = None
     api_version: str | None = None
     #: The headers that say which of the key's accounts to bill. They go with no other key.
     account: Mapping[str, str] = field(default_factory=dict)
@@ -85,7 +87,7 @@ class Endpoint:
 
     @property
     def protocol(self) -> Protocol:
-        return PROTOCOLS[self.protocol_name]
+        return protocol_named(self.protocol_name)
 
     def _url(self, streaming: bool) -> str:
         base, path = self.base, self.path
@@ -269,7 +271,7 @@ def resolve(
         api_key = checked_key(api_key)
     if protocol is None:
         return _by_name(*split_name(model), base_url, api_key)
-    check_names([protocol], PROTOCOLS, "protocol")
+    check_names([protocol], get_args(ProtocolName), "protocol")
     if base_url is None:
         raise ConfigError(
             f"protocol={protocol!r} needs a base_url. For a known provider, leave protocol "
@@ -285,7 +287,7 @@ def resolve(
         provider=provider,
         base=base,
         key=api_key,
-        key_headers=(PROTOCOLS[protocol].key_header,),
+        key_headers=(protocol_named(protocol).key_header,),
         account=account_in_environment(provider.account_variables),
         api_version=gemini_version(),
     )
@@ -299,7 +301,7 @@ def _by_name(name: str, model: str, base_url: str | None, key: ApiKey | None) ->
     if provider.cloud:
         if key == "":
             raise ConfigError(_EMPTY_KEY)
-        cloud = provider.cloud.from_environment(base, has_key=key is not None)
+        cloud = provider.cloud().from_environment(base, has_key=key is not None)
         protocol = cloud.protocol_of(model)
         base = cloud.base_for(protocol)
     elif base is None:
@@ -340,4 +342,4 @@ def _key_headers(provider: Provider, protocol: ProtocolName, key: ApiKey | None)
         headers = provider.key_variables.get(key.variable, headers)
     elif callable(key):
         headers = ()
-    return headers or (provider.key_header or PROTOCOLS[protocol].key_header,)
+    return headers or (provider.key_header or protocol_named(protocol).key_header,)

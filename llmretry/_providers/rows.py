@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import SplitResult
 
 from .._base.errors import ConfigError
@@ -12,9 +12,9 @@ from .._base.policy import check_names
 from .._protocols.base import ProtocolName
 from .._protocols.requests.traits import Traits
 from .addresses import checked_url, setting
-from .clouds.bedrock import Bedrock
-from .clouds.cloud import Cloud
-from .clouds.vertex import Vertex
+
+if TYPE_CHECKING:
+    from .clouds.cloud import Cloud
 
 
 class Flex(NamedTuple):
@@ -51,10 +51,22 @@ class Provider:
     #: "kept" until the minute is over, or "settled" once the answer has ended.
     reserves_output: Literal["kept", "settled"] | None = None
     flex: Flex = field(default_factory=Flex)
-    #: Set for a cloud, which has its own paths and can find credentials without a key.
-    cloud: type[Cloud] | None = None
+    #: Imports the class of a cloud, which has its own paths and can find credentials without a key.
+    cloud: "Callable[[], type[Cloud]] | None" = None
     #: What holds for all of its models.
     traits: Traits = field(default_factory=Traits)
+
+
+def _bedrock() -> "type[Cloud]":
+    from .clouds.bedrock import Bedrock
+
+    return Bedrock
+
+
+def _vertex() -> "type[Cloud]":
+    from .clouds.vertex import Vertex
+
+    return Vertex
 
 
 _NEW_CAP_FIELD = ("max_completion_tokens", "max_tokens")
@@ -117,7 +129,7 @@ PROVIDERS = {
         reserves_output="settled",
         key_variables={"AWS_BEARER_TOKEN_BEDROCK": ()},
         key_header="authorization",
-        cloud=Bedrock,
+        cloud=_bedrock,
         traits=Traits(heartbeats=False, url_sources=False),
     ),
     "vertex": Provider(
@@ -131,7 +143,7 @@ PROVIDERS = {
                 "x-vertex-ai-llm-shared-request-type": "flex",
             },
         ),
-        cloud=Vertex,
+        cloud=_vertex,
         traits=Traits(takes_call_ids=False, flags_built_in_tools=False, url_sources=False),
     ),
     "foundry": Provider(

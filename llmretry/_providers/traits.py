@@ -14,9 +14,9 @@ from .._protocols.requests.traits import Traits
 _CLAUDE = r"claude-[a-z]+-"
 _LATER = r"([5-9]|\d\d)(?!\d)"  # a version from 5 up, and not the start of a date
 
-#: Each row whose pattern is found in the name changes the provider's traits, from the top down.
-_MODELS: list[tuple[str, dict[str, Any]]] = [
-    # Claude.
+# Each row whose pattern is found in the name changes the provider's traits, from the top down.
+_Rows = list[tuple[str, dict[str, Any]]]
+_CLAUDE_ROWS: _Rows = [
     (r"claude", {"late_system": ("joined",), "refused_efforts": ("between_tools",)}),
     (r"claude-3-(haiku|opus|sonnet)", {"default_caps": (4096,)}),
     (rf"{_CLAUDE}\d", {"default_caps": (32000, 8192, 4096)}),
@@ -28,7 +28,8 @@ _MODELS: list[tuple[str, dict[str, Any]]] = [
         {"refused_efforts": ("none", "between_tools")},
     ),
     (r"claude-sonnet-5[-.]5(?!\d)", {"refused_efforts": ("none",)}),
-    # Gemini.
+]
+_GEMINI_ROWS: _Rows = [
     (
         r"gemini-[12]\b",
         {"thinking_budget": True, "signed_calls": False, "flags_built_in_tools": False},
@@ -40,13 +41,22 @@ _MODELS: list[tuple[str, dict[str, Any]]] = [
     (r"gemini-(2\.5-pro|3.*flash-lite|flash-lite-latest)", {"refused_efforts": ("none",)}),
     (r"gemini-(3.*pro|3\.[7-9]|[4-9]|pro-latest)", {"refused_efforts": ("none", "minimal")}),
     (r"gemini-3-pro", {"refused_efforts": ("none", "minimal", "medium")}),
-    # OpenAI.
+]
+_OPENAI_ROWS: _Rows = [
     (r"gpt-5(?![.\d])", {"refused_efforts": ("none",)}),
     (r"gpt-oss|^o[134]\b|gpt-6.*astra|gpt-6\.\d+-sol", {"refused_efforts": ("none", "minimal")}),
     (r"gpt-5\.\d+-pro", {"refused_efforts": ("none", "minimal", "low")}),
-    # Mistral.
+]
+_MISTRAL_ROWS: _Rows = [
     (r"mistral-large-(4|latest)", {"refused_efforts": ("none", "minimal")}),
 ]
+# Patterns are slow to compile, so those of a maker are tried only on a name that may be its own.
+_MAKERS = {
+    "claude": _CLAUDE_ROWS,
+    "gemini": _GEMINI_ROWS,
+    "gpt|^o": _OPENAI_ROWS,
+    "mistral": _MISTRAL_ROWS,
+}
 
 #: The families of model that we can call on each cloud, and the protocol of each.
 BEDROCK_FAMILIES: dict[str, ProtocolName] = {
@@ -62,9 +72,11 @@ VERTEX_FAMILIES: dict[str, ProtocolName] = {r"claude": "anthropic", r"gemini": "
 def traits_of(provider: Traits, model: str, origin: str, api_version: str | None) -> Traits:
     """The traits of `model`, given those that its `provider` has for all models."""
     changes: dict[str, Any] = {}
-    for pattern, row in _MODELS:
-        if re.search(pattern, model, re.IGNORECASE):
-            changes |= row
+    name = model.lower()
+    for maker, rows in _MAKERS.items():
+        for pattern, row in rows if re.search(maker, name) else ():
+            if re.search(pattern, name):
+                changes |= row
     return replace(provider, model=model, origin=origin, api_version=api_version, **changes)
 
 

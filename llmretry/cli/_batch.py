@@ -11,7 +11,7 @@ from .. import BatchReport, CancelToken
 from .._jobs.batches.options import batch_options
 from .._jobs.report import BUDGETS, blank_rows, summary
 from .._jobs.run import Run, RunOptions
-from .._map.map import DEFAULT_CONCURRENCY
+from .._map import DEFAULT_CONCURRENCY
 from ._flags import add_model_flags, client_from, request_from
 from ._terminal import FAILED, INTERRUPTED, OK, TRY_AGAIN, Answer, say
 

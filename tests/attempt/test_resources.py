@@ -34,6 +34,34 @@ def test_importing_starts_no_thread_and_loads_nothing_heavy():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@every_protocol
+def test_a_call_loads_only_what_it_uses(serve, protocol):
+    code = (
+        "import sys, llmretry\n"
+        f"client = llmretry.Client('m', protocol={protocol!r}, base_url={serve('Hi').url!r})\n"
+        "client.complete('Hi'), list(client.stream('Hi')), client.status()\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    unused = {"redis", "sqlite3", "filelock", "pandas", "genai_prices", "pydantic", "yaml"}
+    ours = ["_jobs", "_map.pool", "_providers.clouds", "_protocols.schemas.schema"]
+    ours += (f"_protocols.{other}" for other in PROTOCOLS if other != protocol)
+    assert unused.union(f"llmretry.{name}" for name in ours).intersection(loaded) == set()
+
+
+def test_a_job_on_a_file_loads_neither_pandas_nor_redis(serve, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt\nHi\n")
+    code = (
+        "import os, sys, llmretry\n"
+        f"os.chdir({str(tmp_path)!r})\n"
+        f"client = llmretry.Client('vllm:m', base_url={serve('Hi').url!r}, memory='memory')\n"
+        "assert llmretry.run_batch(client, 'in.csv', 'out.jsonl').answered == 1\n"
+        "assert {'sqlite3', 'filelock'} <= {*sys.modules}\n"
+        "assert not {'redis', 'pandas', 'genai_prices'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_an_open_stream_does_not_keep_the_process_alive(serve):
     provider = serve(["Hi", Stall()])
     code = (

@@ -33,7 +33,7 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
         system.insert(0, {"role": "system", "content": request.system})
     answer_format = _format(request, traits, forms)
     if request.output and not answer_format:
-        system.append({"role": "system", "content": schema_in_words(request.output)})
+        system.append({"role": "system", "content": schema_in_words(request.output.schema)})
     choice = request.tool_choice
     if isinstance(choice, str):
         choice = {"type": _MODES[choice]} if choice in _MODES else {"type": "tool", "name": choice}

@@ -67,7 +67,7 @@ def build(request: Request, traits: Traits, forms: Forms, streaming: bool) -> Js
     system = [text_of(m, "gemini") for m in request.messages if m["role"] in SYSTEM_ROLES]
     answer_format = _format(request, traits, forms)
     if request.output and "responseJsonSchema" not in answer_format:
-        system.append(schema_in_words(request.output))
+        system.append(schema_in_words(request.output.schema))
     system_parts = [{"text": text} for text in (request.system, *system) if text]
     functions = [_function(tool) for tool in request.tools if isinstance(tool, Tool)]
     _limit_lists_in_words_if_refused([answer_format, *functions], forms)

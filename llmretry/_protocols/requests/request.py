@@ -3,19 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, get_args
 
 from ..._base.cancel import CancelToken
 from ..._base.errors import ConfigError, InvalidOutput
 from ..._base.policy import check_names, is_finite
 from ..._base.reply import Json, Reply
 from ..replies.expected import Expected
-from ..schemas.schema import Shape, correction, shape_of, tool_shape
 from .messages import SYSTEM_ROLES, Prompt, check_messages
+
+if TYPE_CHECKING:  # the schemas are slow to import, and many programs use none
+    from ..schemas.schema import Shape
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Literal["normal", "low"]
 Tools = Sequence[Mapping[str, Any] | type]
+#: A type that pydantic can validate, or a JSON Schema as a dict. Forms such as ``Literal[...]``
+#: have no static type in common, so this is as narrow as a type checker allows.
+Output: TypeAlias = type[Any] | Mapping[str, Any] | object
 TOOL_MODES = ("auto", "none", "required")
 
 
@@ -51,7 +56,7 @@ class Tool:
     #: Its ``name``, and any of ``description``, ``parameters`` and ``strict``.
     function: Json
     #: Set if it was given as a model, whose schema we may tighten.
-    shape: Shape | None = None
+    shape: "Shape | None" = None
     cache_control: Json | None = None
 
 
@@ -68,7 +73,7 @@ class Request(Expected):
         self.tools = [_tool(tool) for tool in get("tools") or ()]
         #: One of `TOOL_MODES`, a function's name, or a dict in the provider's own terms.
         self.tool_choice = _tool_choice(get("tool_choice"), self.tools)
-        self.output = shape_of(options["output"]) if get("output") is not None else None
+        self.output = _shape(get("output"))
         self.max_tokens: int | None = get("max_tokens")
         self.temperature: float | None = get("temperature")
         self.top_p: float | None = get("top_p")
@@ -94,6 +99,8 @@ class Request(Expected):
 
     def reasked(self, reply: Reply, error: InvalidOutput) -> "Request":
         """The request that shows the model its invalid answer, and what is wrong with it."""
+        from ..schemas.schema import correction
+
         request = copy(self)
         request.messages = [
             *self.messages,
@@ -159,8 +166,18 @@ def _stop(stop: Any) -> tuple[str, ...]:
     return tuple(sequences)
 
 
+def _shape(output: Output) -> "Shape | None":
+    if output is None:
+        return None
+    from ..schemas.schema import shape_of
+
+    return shape_of(output)
+
+
 def _tool(tool: object) -> Tool | Json:
     if isinstance(tool, type):
+        from ..schemas.schema import tool_shape
+
         shape = tool_shape(tool)
         function = {"name": shape.name, "parameters": shape.schema}
         if "description" in shape.schema:

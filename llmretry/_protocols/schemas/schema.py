@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic_core import (
     PydanticSerializationError,
@@ -22,10 +22,6 @@ from ..._base.reply import Json, Reply
 from ..._base.text import one_line
 from .subschemas import with_root_inlined, within
 from .subsets import ANTHROPIC, GEMINI, OPENAI, Rewrite
-
-#: A type that pydantic can validate, or a JSON Schema as a dict. Forms such as ``Literal[...]``
-#: have no static type in common, so this is as narrow as a type checker allows.
-Output: TypeAlias = type[Any] | Mapping[str, Any] | object
 
 _FENCE = re.compile(
     r"(`{3,20}+|~{3,20}+)[ \t]*+(?:[a-z]\w*+[ \t\r]*+\n|json)?+(?P<inside>.*)\1",
@@ -180,7 +176,7 @@ def correction(error: InvalidOutput) -> str:
     return f"{message} {_CORRECTIONS[_CHECK_THE_MODEL]}"
 
 
-def shape_of(output: Output) -> Shape:
+def shape_of(output: object) -> Shape:
     """The shape for ``output=``. It is asked for on every call, so it is built only once."""
     if isinstance(output, type):
         return _shape_of_class(output)
