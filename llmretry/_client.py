@@ -18,7 +18,6 @@ from ._call.settings import Lineup
 from ._http.options import Auth, Cert, ConnectionOptions, Proxies, Verify
 from ._map import DEFAULT_CONCURRENCY
 from ._memory.memory import Memory
-from ._memory.status import status_of
 from ._protocols.base import ProtocolName
 from ._protocols.requests.messages import Prompt
 from ._protocols.requests.request import Output, Request, RequestOptions, Tools
@@ -298,6 +297,8 @@ class Client:
 
     def status(self) -> list[dict[str, Any]]:
         """What is known of each model, as JSON-safe values: its health, usual start and limits."""
+        from ._memory.status import status_of
+
         return [status_of(model.known, model.name, model.limits) for model in self._models]
 
     def close(self) -> None:

@@ -2,17 +2,15 @@
 
 import os
 import ssl
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from .._base.errors import ConfigError
 
 
-@dataclass(frozen=True, slots=True)
-class Authorities:
+class Authorities(NamedTuple):
     """A file or a directory of trusted certificates."""
 
     path: str

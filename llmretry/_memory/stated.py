@@ -27,7 +27,7 @@ class Stated(NamedTuple):
 
 def limits_in(headers: Mapping[str, str], elapsed: float, utc: float) -> dict[str, Stated]:
     """Each limit by its name. The request took `elapsed` seconds, and `utc` is the time now."""
-    limits = {}
+    limits, headers = {}, dict(headers)  # the names are in lower case, and a plain dict is quicker
     for name, size, remaining, reset, period in _header_names(tuple(headers)):
         try:
             limit = Stated(float(headers[size]), float(headers[remaining]))
@@ -67,7 +67,7 @@ def _until_full(
     reset = headers[name].strip()
     if "T" in reset:
         # Against the server's own clock. Both are in whole seconds, and the reset may be the older.
-        now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else utc
+        now = _time_of(headers["date"]) if "date" in headers else utc
         seconds = datetime.fromisoformat(reset).timestamp() - now
         if seconds < 0 and "date" not in headers:  # our clock is ahead
             raise ValueError(reset)
@@ -80,6 +80,11 @@ def _until_full(
     number, unit = parts[-1]
     rounding = _SECONDS_IN[unit or "s"] / 10 ** len(number.partition(".")[2])
     return seconds - rounding, seconds + rounding
+
+
+@lru_cache(maxsize=4)  # each limit of each response in one second has the same date
+def _time_of(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp()
 
 
 def _window(limit: Stated, least: float, most: float) -> tuple[float, float]:

@@ -52,6 +52,8 @@ _EMPTY_KEY = "api_key is empty. No other key is used in its place."
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
+    """All that is needed to write a request for one model, and to read its response."""
+
     model: str
     #: The provider's name, or the protocol's if the client was made with ``protocol=``.
     name: str

@@ -1,7 +1,6 @@
 """What a model's tokens cost: as the user gave it, or as the ``genai-prices`` package has it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,8 +30,7 @@ _SELLERS = {
 _EXAMPLE = '{"input": 1.25, "output": 10, "cached": 0.125}'
 
 
-@dataclass(frozen=True, slots=True)
-class Prices:
+class Prices(NamedTuple):
     """The price of a million tokens of each kind. Without a price, cached tokens cost as input."""
 
     input: float

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import SplitResult
 
@@ -25,11 +24,10 @@ class Flex(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Provider:
+class Provider(NamedTuple):
     protocol: ProtocolName
     #: The protocol to use instead, by how the base URL's path ends.
-    protocol_by_path: Mapping[str, ProtocolName] = field(default_factory=dict)
+    protocol_by_path: Mapping[str, ProtocolName] = {}
     base_url: str | None = None
     #: A variable that overrides `base_url`.
     url_variable: str | None = None
@@ -41,20 +39,20 @@ class Provider:
     hosts: str | None = None
     #: Each variable that may hold the key, with the headers to send it in if not the usual one.
     #: A key given as a string goes where the first variable's does.
-    key_variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    key_variables: Mapping[str, tuple[str, ...]] = {}
     #: The usual header for a key, if not the protocol's. A function's tokens always go here.
     key_header: str | None = None
     key_is_optional: bool = False
     #: Each variable that says which of the key's accounts to bill, with its header.
-    account_variables: Mapping[str, str] = field(default_factory=dict)
+    account_variables: Mapping[str, str] = {}
     #: What its limit on tokens does with a request's cap on output, which it takes on arrival:
     #: "kept" until the minute is over, or "settled" once the answer has ended.
     reserves_output: Literal["kept", "settled"] | None = None
-    flex: Flex = field(default_factory=Flex)
+    flex: Flex = Flex()
     #: Imports the class of a cloud, which has its own paths and can find credentials without a key.
     cloud: "Callable[[], type[Cloud]] | None" = None
     #: What holds for all of its models.
-    traits: Traits = field(default_factory=Traits)
+    traits: Traits = Traits()
 
 
 def _bedrock() -> "type[Cloud]":

@@ -44,7 +44,7 @@ def test_a_call_loads_only_what_it_uses(serve, protocol):
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     unused = {"redis", "sqlite3", "filelock", "pandas", "genai_prices", "pydantic", "yaml"}
-    ours = ["_jobs", "_map.pool", "_providers.clouds", "_protocols.schemas.schema"]
+    ours = ["_jobs", "_map.pool", "_providers.clouds", "_protocols.schemas"]
     ours += (f"_protocols.{other}" for other in PROTOCOLS if other != protocol)
     assert unused.union(f"llmretry.{name}" for name in ours).intersection(loaded) == set()
 

@@ -1,7 +1,5 @@
 """A reply in Anthropic Messages."""
 
-from dataclasses import dataclass, field
-
 from ..._base.reply import Json, Usage, total
 from ..replies.builder import ReplyBuilder
 from ..replies.calls import PendingCall
@@ -14,14 +12,14 @@ from ..values import excerpt, parse_json
 _KNOWN_BLOCKS = ("text", "thinking", "tool_use", "tool_result", "fallback", "compaction")
 
 
-@dataclass(slots=True)
 class _Block:
-    #: The block as it was opened, with its citations added as they come.
-    fields: Json
-    pieces: list[str] = field(default_factory=list)
-    #: The pieces of its other fields, such as the signature.
-    additions: dict[str, list[str]] = field(default_factory=dict)
-    call: PendingCall | None = None
+    def __init__(self, fields: Json) -> None:
+        #: The block as it was opened, with its citations added as they come.
+        self.fields = fields
+        self.pieces: list[str] = []
+        #: The pieces of its other fields, such as the signature.
+        self.additions: dict[str, list[str]] = {}
+        self.call: PendingCall | None = None
 
 
 class AnthropicDecoder(Decoder):

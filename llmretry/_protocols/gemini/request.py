@@ -18,7 +18,6 @@ from ..requests.messages import (
 )
 from ..requests.request import Request, Tool
 from ..requests.traits import Traits
-from ..schemas.subsets import item_limits, without_item_limits
 
 # Google's stand-in for the signature of a call that another model made.
 _NO_SIGNATURE = "skip_thought_signature_validator"
@@ -110,6 +109,10 @@ def _limit_lists_in_words_if_refused(holders: list[Json], forms: Forms) -> None:
     """Rewrite the schemas of the answer and of the functions, whose limits count together."""
     places = [(each, key) for each in holders for key in each if key.endswith("JsonSchema")]
     schemas = [holder[key] for holder, key in places]
+    if not schemas:
+        return
+    from ..schemas.subsets import item_limits, without_item_limits  # slow to import
+
     if sum(map(item_limits, schemas)) >= _MANY_ITEMS and not forms.allows("item_limits", schemas):
         for holder, key in places:
             holder[key] = without_item_limits(holder[key])

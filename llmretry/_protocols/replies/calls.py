@@ -17,6 +17,8 @@ _SPACE = re.compile(r"\s*")
 
 @dataclass(slots=True, eq=False)
 class PendingCall:
+    """A tool call whose arguments may still be coming."""
+
     id: str
     name: str
     #: The id that the provider gave it, which may be empty or shared with another call.

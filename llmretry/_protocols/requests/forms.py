@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
-from . import refusals
 from .messages import NATIVE_KEY, native_of
 from .request import Request
 from .traits import SchemaMode, Traits
@@ -95,6 +94,8 @@ class Forms:
 
     def blamed(self, said: str, model: str) -> Iterator[str]:
         """The names of the chosen forms that an error's body refuses, the likeliest first."""
+        from . import refusals  # only a 400 needs it
+
         chosen = {choice: form for choice, (form, _) in self._open.items()}
         for choice, is_lasting in refusals.blamed(said, model, chosen, self._features()):
             form, about = self._open[choice]

@@ -11,7 +11,7 @@ SchemaMode = Literal["json_schema", "json_object", "prompt"]
 LateSystem = Literal["system", "user", "joined"]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Traits:
     """The defaults suit a server of which nothing is known. The rows in `_providers` change them.
 
