@@ -49,6 +49,7 @@ class Cell(Generic[R]):
         self.name, self.value, self.lock = name, empty, records.lock
         #: Who it is about, in words, for the ``status`` command.
         self.label: Sequence[str] = ()
+        self.is_shared = records.store is not None
         self._records = records
         # What was last found in the store, and the changes that it still lacks, with their times.
         self._found = Found()

@@ -31,6 +31,8 @@ class Ticket:
         self._due_at = now
         #: The seconds for which each bucket held the call back when it last looked.
         self._waits: dict[str, float] = {}
+        # The ledger at the last look, and what booking then made of it. Most calls go on to book.
+        self._trial: tuple[Ledger, tuple[Ledger, Booking]] | None = None
 
     @property
     def declared_wait(self) -> float:
@@ -43,7 +45,8 @@ class Ticket:
         wait = self._look(now)
         if not wait and not self._booking:
             self._book(now)
-            wait = self._look(now)  # another process may have been quicker
+            if not (self._trial and self._cell.value is self._trial[1][0]):
+                wait = self._look(now)  # another call may have been quicker
         if wait:
             self._due_at = now + wait
         return wait
@@ -130,8 +133,8 @@ class Ticket:
         if self._low_until != NEVER:
             waits = ledger.waits_for_headroom(self._demand, now)
         elif not self._booking:
-            trial, booking = ledger.book(self._demand, now, self._id)
-            waits = trial.waits(booking, now)
+            booked, booking = ledger.book(self._demand, now, self._id)
+            waits, self._trial = booked.waits(booking, now), (ledger, (booked, booking))
         self._waits = {
             name: wait if name.startswith(DECLARED) else max(wait, ledger.shut_until - now)
             for name, wait in waits.items()
@@ -144,8 +147,11 @@ class Ticket:
         return wait if wait > _NO_TIME else 0
 
     def _book(self, now: float) -> None:
+        trial = self._trial
+
         def book(ledger: Ledger) -> Ledger:
-            ledger, self._booking = ledger.book(self._demand, now, self._id)
+            tried = trial[1] if trial and trial[0] is ledger else None
+            ledger, self._booking = tried or ledger.book(self._demand, now, self._id)
             return ledger
 
         # No header corrects a declared limit, so others must hear of each booking in one.
@@ -154,8 +160,9 @@ class Ticket:
             self._cell.publish()
 
     def _is_ample(self) -> bool:
+        """Whether other processes can do without the news for now."""
         ledger = self._cell.value
-        return all(
+        return not self._cell.is_shared or all(
             bucket.level
             > max(_AMPLE * ledger.cost(name, bucket.size, self._demand), bucket.size / 2)
             for name, bucket in ledger.buckets.items()
