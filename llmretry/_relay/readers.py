@@ -28,6 +28,17 @@ class LastPiece(bytes):
     """The bytes from a stream's end mark on. Whoever is given them may stop reading."""
 
 
+class _Unshown(ReplyBuilder):
+    """Its text is only judged, since the SDK is given the server's own bytes."""
+
+    @property
+    def has_text(self) -> bool:
+        return any(piece and not piece.isspace() for piece in self.texts)
+
+    def _paired(self, piece: str) -> str:
+        return piece  # looking for half a character would copy a long answer
+
+
 def reader_for(request: SdkRequest, endpoint: Endpoint) -> ResponseReader:
     """What reads `endpoint`'s response to one attempt."""
     if not request.has_answer:
@@ -50,7 +61,7 @@ class _GenerationReader:
     ) -> None:
         self._request = request
         self._framer = framer or AllChoices(request)
-        self._builder = ReplyBuilder(b"", collect_events=False)
+        self._builder = _Unshown(b"", collect_events=False)
         self._reader = Reader(
             endpoint.protocol, endpoint.traits, request.expected, self._builder, self._framer
         )
@@ -60,12 +71,13 @@ class _GenerationReader:
 
     def result(self, fault: LLMError | None) -> Reply:
         self._reader.check_ended(fault)
-        try:
-            reply = self._reader.result(fault)
-        except LLMError as error:
-            if self._is_failure(error):
-                raise
-            reply = self._reader.partial()
+        builder = self._builder
+        if builder.ending is not Ending.STOP or builder.calls or not builder.has_text:
+            try:
+                self._reader.result(fault)
+            except LLMError as error:
+                if self._is_failure(error):
+                    raise
         if self._request.streaming and self._framer.is_plain:
             raise ProtocolError(
                 "The server answered a streamed request with one JSON document, which the SDK "
@@ -77,7 +89,7 @@ class _GenerationReader:
                 "Call it with streaming."
             )
         self._is_accepted = True
-        return reply
+        return self._reader.partial()
 
     def _is_failure(self, error: LLMError) -> bool:
         """Whether the SDK should get an error for this response too."""

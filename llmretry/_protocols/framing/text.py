@@ -162,7 +162,8 @@ class TextFramer:
 
     def _open(self, data: bytes, frames: list[Frame]) -> bytes:
         """See whether the body is JSON or SSE. Returns what is left to read as one of them."""
-        data = _PREAMBLE.sub(b"", data, 1)
+        if not data.startswith(b"{"):  # a substitution would copy a long answer
+            data = _PREAMBLE.sub(b"", data, 1)
         if data.startswith(b":") or BOM_UTF8.startswith(data):
             self._opening = data[:2]
             return b""
