@@ -43,6 +43,8 @@ def moved(request: SdkRequest, primary: Endpoint, model: Model) -> tuple[bytes, 
         raise ConfigError(
             f"It speaks the {endpoint.protocol_name} protocol, and the SDK {request.protocol}."
         )
+    if request.document.get("background"):
+        raise ConfigError("The SDK could not fetch a background job from it.")
     if endpoint.base.netloc != primary.base.netloc:
         _check_needs_nothing_stored(request)
     headers = {name: written[name] for name in _NEUTRAL_HEADERS if name in written}
@@ -73,8 +75,6 @@ def _check_needs_nothing_stored(request: SdkRequest) -> None:
     stored = next(filter(request.document.get, STORED_FIELDS), None)
     if stored or names_a_stored_file(whole(request.written.body)):
         raise ConfigError(f"It cannot see the {stored or 'file'} that the request refers to.")
-    if request.document.get("background"):
-        raise ConfigError("The SDK could not fetch a background job from it.")
 
 
 def _with_model(request: SdkRequest, model: str) -> Json:

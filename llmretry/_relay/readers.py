@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from .._base.errors import (
     BrokenToolCall,
+    ConnectionFailed,
     EmptyCompletion,
     LLMError,
     ProtocolError,
+    Timeout,
     TruncatedStream,
 )
 from .._base.reply import Json, Reply, Usage
@@ -22,6 +24,8 @@ from .bedrock import Rewriter
 from .choices import AllChoices
 from .events import EventCutter, end_mark_at
 from .request import SdkRequest
+
+_LONG_ANSWER = 1 << 16
 
 
 class LastPiece(bytes):
@@ -182,24 +186,37 @@ class RewritingReader(_GenerationReader):
 
 
 class PlainReader(_GenerationReader):
-    """Passes a plain answer on, once it is accepted."""
+    """Passes a plain answer on, once it is accepted.
+
+    A short one is decoded as soon as it may be whole, in case its body lingers. A long one waits
+    for the caller's thread, where the memory that the SDK last parsed in is there to be used again.
+    """
 
     def __init__(self, endpoint: Endpoint, request: SdkRequest) -> None:
         super().__init__(endpoint, request)
         self._reads: list[bytes] = []
-        self._size = 0
         self._decoded: list[bytes] = []
+        self._size = 0
+        self._is_over = False
 
     def feed(self, data: bytes) -> None:
         self._reads.append(data)
         self._size += len(data)
-        # A document is parsed fastest in one piece, so wait for a read that may end it.
-        if data[-64:].rstrip().endswith(b"}") or self._size > MAX_RESPONSE:
+        if self._size > MAX_RESPONSE:
+            raise too_large("The response", MAX_RESPONSE)
+        if self._size < _LONG_ANSWER and data.rstrip().endswith(b"}"):
             self._decode()
 
     def finish(self) -> None:
-        self._decode()
-        self._reader.finish()
+        self._is_over = True
+
+    def result(self, fault: LLMError | None) -> Reply:
+        if isinstance(fault, Timeout | ConnectionFailed | TruncatedStream | None):
+            self._decode()
+            if self._is_over:
+                self._reader.finish()
+            fault = None if self.progress.ended else fault
+        return super().result(fault)
 
     def take(self) -> Sequence[bytes]:
         return self._decoded

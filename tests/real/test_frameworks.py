@@ -28,7 +28,7 @@ def http(llama, endings):
             endings.append([attempt.outcome for attempt in event.attempts])
 
     llama.freeze()
-    with underneath(start_timeout=2, request_timeout=8, on_event=on_event) as http:
+    with underneath(max_retries=5, start_timeout=2, request_timeout=8, on_event=on_event) as http:
         yield http
 
 

@@ -102,6 +102,16 @@ def test_a_stream_that_fails_for_good_raises_where_it_is_made_with_no_further_tr
     assert len(tries) == 1
 
 
+@EVERY_SDK
+@pytest.mark.parametrize("status", [400, 429, 529])
+def test_an_error_inside_a_stream_is_caught_by_the_same_clause(serve, protocol, status):
+    alone, ours = (
+        run(serve(Error("No", status)), protocol, http, stream=True, retries=0)
+        for http in (None, underneath())
+    )
+    assert isinstance(ours.error, type(alone.error))
+
+
 def test_googles_sdk_gets_our_retries_unless_it_has_its_own(serve):
     assert run(serve(Status(503)), "gemini", underneath(), stream=False).requests == 6
 

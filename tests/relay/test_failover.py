@@ -165,6 +165,20 @@ def test_each_model_gets_the_count_once_and_the_error_is_the_primarys(serve, our
     assert (len(primary.requests), len(other.requests)) == (requests, requests)
 
 
+def test_a_fallbacks_expired_token_is_renewed_with_no_retry(serve):
+    other, tokens = serve(Status(401), "Other"), iter(["old", "new"])
+    http = underneath(fallbacks=[other.client(api_key=lambda: next(tokens))])
+    list(ask("chat", serve(Status(500)).url, http, stream=False, retries=0))
+    assert other.requests[1].headers["authorization"] == "Bearer new"
+
+
+def test_a_signed_request_is_not_sent_for_another_model(serve, caplog):
+    provider = serve(Status(500))
+    with pytest.raises(anthropic.InternalServerError):
+        list(ask("bedrock", provider.url, underneath(fallbacks=["b"]), stream=False, retries=0))
+    assert (len(provider.requests), '"bedrock:b"' in caplog.text) == (1, True)
+
+
 def test_the_sdks_timeout_holds_for_a_fallback_too(serve):
     http = underneath(fallbacks=[serve(Hang()).client()])
     with pytest.raises(BREAKS):

@@ -165,6 +165,16 @@ def test_a_plain_answer_is_whole_however_it_is_read(serve):
         assert http.post(f"{provider.url}/chat/completions", json={}).json() == document
 
 
+@pytest.mark.parametrize("then", [End(), Cut(), Stall()], ids=repr)
+def test_a_long_plain_answer_passes_if_it_is_whole_however_its_body_ends(serve, then):
+    document = {"choices": [{"message": {"content": "é" * 50_000}, "finish_reason": "stop"}]}
+    body = json.dumps(document).encode()
+    provider = serve([body[:-1], then], [body, then])
+    with underneath(request_timeout=2) as http:
+        assert http.post(f"{provider.url}/chat/completions", json={}).content == body
+    assert len(provider.requests) == 2
+
+
 def test_a_stream_closed_by_another_thread_does_not_end_cleanly(serve):
     provider = serve(["Hi", Pause(threading.Event())])
     client = openai.OpenAI(base_url=provider.url, api_key=KEY, http_client=underneath())
