@@ -177,7 +177,8 @@ class Run:
             self._check(rows[place])
         self._rebuy = rebuy = Rebuy(work.to_send, work.join, journal, settings, described)
         self.report.superseded = len(rebuy.places)
-        if rebuy.is_large and not options.redo:
+        is_asked_for = options.redo or self._submissions.allow_redo(work.settings_number)
+        if rebuy.is_large and not is_asked_for:
             self.refusal = (
                 f"This run would buy {len(rebuy.places)} of the {rebuy.answered} answered rows "
                 f"again, because {rebuy.causes()}. That would take "
@@ -223,9 +224,14 @@ class Run:
         self.forecast = forecast = self._forecast(work, work.to_send)
         report.usage, report.cost, report.estimated = forecast.usage, forecast.cost, True
         report.usage_by_model = {settings.terms["model"]: forecast.usage}
+        model = (
+            replace(settings.primary, streaming=False)
+            if self._options.batches
+            else settings.primary
+        )
         for place in work.to_send:
             with suppress(ConfigError):  # its file cannot be attached
-                self.first_request = settings.primary.body(settings.request_of(work.rows[place]))
+                self.first_request = model.body(settings.request_of(work.rows[place]))
                 break
 
     def _answer(self, work: Work) -> None:

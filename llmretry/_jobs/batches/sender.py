@@ -148,7 +148,7 @@ class BatchSender:
         if not state.has_ended:
             return
         batch.leftovers = [*channel.api.leftovers(state)]
-        if any(room.is_lack_of_room(error) for _, error in state.errors):
+        if not state.succeeded and any(room.is_lack_of_room(error) for _, error in state.errors):
             self._refused(batch, state.errors[0][1])
             return
         self.collector.collect(batch, state, channel, courier.results(channel, state))
@@ -199,6 +199,7 @@ class BatchSender:
             if not places:
                 return False
             batch = self._courier.new(name, len(places), rows.size, ahead)
+            batch.redo_with = work.settings_number if options.redo else None
             batch.input_tokens = allowance.input_tokens
             batch.expected_tokens, batch.expected_cost = allowance.tokens, allowance.cost
             try:

@@ -52,6 +52,8 @@ class Submission:
     rows: int
     #: The number of its first row's entry. The others follow in order.
     first_entry: int = 0
+    #: The number of its settings, if the run was allowed to buy answered rows again with them.
+    redo_with: int | None = None
     #: Its size in bytes, and that of our batches that were in the provider's queue before it.
     size: int
     ahead: int = 0
@@ -141,6 +143,10 @@ class Submissions:
         """The numbers of its entries that are still pending."""
         query = "SELECT number FROM entries WHERE batch = ? AND kind = 'pending'"
         return {number for (number,) in self._execute(query, [batch.name])}
+
+    def allow_redo(self, settings: int) -> bool:
+        """Whether an earlier run of this round was asked for a large rebuy with these settings."""
+        return any(batch.redo_with == settings for batch in self.of_round())
 
     def entries_of_round(self) -> set[int]:
         """The numbers of the entries of the rows that this round has bought, or failed to."""

@@ -479,3 +479,14 @@ def test_a_batch_api_leaves_no_mark_on_live_calls(job):
     with pytest.raises(ProviderError):
         job.run(client=client)
     assert events == [] and not client._models[0].known.is_down
+
+
+def test_a_large_rebuy_is_asked_for_once_in_a_round(job):
+    job.write(*map(str, range(300)))
+    job.run()
+    job.batches.max_enqueued_tokens = 2000
+    job.run(system="new", redo=True, wait=False)
+    assert cron(job, system="new").remaining == 0
+    assert set(job.billed().values()) == {2}
+    with pytest.raises(ConfigError, match="--redo"):
+        job.run(system="newer")
