@@ -55,7 +55,8 @@ class Work:
         self.to_send = array("i")
         #: Whether a stop came before the output could be brought up to date.
         self.is_output_behind = False
-        self._unshown: list[bytes] = []
+        #: The lines of the answers that `settle` has been given since `keep_settled`.
+        self.unshown = bytearray()
 
     def plan(
         self, *, limit: int | None, retry_failed: bool, redo: Collection[str], tried: Set[int]
@@ -168,14 +169,14 @@ class Work:
         self._give(place, kind, pending.number)
         self._count(result, kind)
         if kind == "answer":
-            self._unshown.append(answer_line(self.rows[place], fingerprint, record))
+            self.unshown += answer_line(self.rows[place], fingerprint, record)
 
     def keep_settled(self, *, sync: bool) -> None:
         """Commit what `settle` has been given, and show the answers."""
-        lines, self._unshown = self._unshown, []
+        lines, self.unshown = bytes(self.unshown), bytearray()
         self.journal.commit(sync=sync)
         if lines:
-            self._show(b"".join(lines))
+            self._show(lines)
 
     def show_answers(self) -> None:
         """Bring the output up to date, unless these settings have never produced an answer."""

@@ -17,6 +17,7 @@ from .submissions import Submission, Submissions
 from .vendors.base import BatchState, RowResult
 
 _ROWS_IN_A_COMMIT = 1000
+_BYTES_IN_A_COMMIT = 4 << 20
 
 
 class Collector:
@@ -59,7 +60,7 @@ class Collector:
                     redactor = redactor or channel.redactor()
                     self._settle(batch, self._entry(number), row, model, redactor.scrub)
                     pending.remove(number)
-                if count % _ROWS_IN_A_COMMIT == 0:
+                if count % _ROWS_IN_A_COMMIT == 0 or len(self._work.unshown) > _BYTES_IN_A_COMMIT:
                     self._keep(batch)
                     if self._must_stop():
                         raise Stopped

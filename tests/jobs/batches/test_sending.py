@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -490,3 +491,15 @@ def test_a_large_rebuy_is_asked_for_once_in_a_round(job):
     assert set(job.billed().values()) == {2}
     with pytest.raises(ConfigError, match="--redo"):
         job.run(system="newer")
+
+
+def test_long_rows_are_not_held_in_memory(job_on):
+    job = job_on("chat")
+    job.write(*({"id": n, "prompt": str(n), "notes": "x" * 500_000} for n in range(100)))
+    job.submit().end()
+    tracemalloc.start()
+    try:
+        assert job.run().answered == 100
+        assert tracemalloc.get_traced_memory()[1] < 30_000_000
+    finally:
+        tracemalloc.stop()

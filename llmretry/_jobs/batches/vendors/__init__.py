@@ -30,7 +30,7 @@ def batch_api(endpoint: Endpoint, send: Send) -> BatchApi:
     name = next((name for name, row in PROVIDERS.items() if row == endpoint.provider), usual)
     if name not in _APIS or _APIS[name][0] is not _APIS[usual][0]:
         raise ConfigError(
-            f"llmretry has no Batch API for {endpoint.model} on {endpoint.label or name}. Leave "
+            f"There is no Batch API that we can use for {endpoint.label or name}. Leave "
             f"batch_api out, or use {', '.join(_APIS)}, or a server like one of them by protocol."
         )
     kind, terms = _APIS[name]
