@@ -128,18 +128,18 @@ class Routing:
         step = self._attempt(idle, now) if now >= overdue_at else Wait(overdue_at)
         if not isinstance(step, Wait):
             return step
-        if now < (hedge_at := self._hedge_at(now)):
+        if now < (hedge_at := self._hedge_at()):
             return Wait(min(step.until, hedge_at))
         return self._hedge(idle, now) or step
 
-    def _hedge_at(self, now: float) -> float:
+    def _hedge_at(self) -> float:
         latest, setting = self.running[-1], self.policy.hedge
         if latest.is_hedged:
             return inf
         if setting is not True:
             return latest.at + (setting or inf)
         at = latest.at + (latest.route.known.health.value.hedge_delay(latest.route.streams) or inf)
-        return inf if at <= now and self.routes[0].known.model.hedges < 1 else at
+        return at if self.routes[0].known.model.hedges >= 1 else inf
 
     def _hedge(self, idle: list[Route], now: float) -> Prepare | Sent | None:
         """It goes to another model that is up and free, or else once to the only one running."""
@@ -191,7 +191,7 @@ class Routing:
             return self._without([sent])
         if self.winner is None:
             self.winner, self._refusal, self._refusal_due = sent, None, inf
-        elif self.committed or route.can_do_without(self.winner):
+        elif route.can_do_without(self.winner):
             return self._without([sent])
         return self._without([s for s in self.running if s.route is route and s is not sent])
 

@@ -263,7 +263,7 @@ class Call:
         sent.gate.answered(now)
         sent.gate.settle(answer.usage, now)
         self._hang_up(routing.answered(sent))
-        self.by = sent.route.model.name
+        self.by = routing.winner.route.model.name
         self._end(None)
 
     def _failed(self, sent, make_error):

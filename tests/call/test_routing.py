@@ -8,6 +8,7 @@ import pytest
 import llmretry
 from llmretry._call.effects import Effects
 from llmretry._call.route import Terms
+from llmretry._call.routing import Routing, Wait
 from llmretry._memory.health import Health
 
 from .simulator import (
@@ -111,6 +112,28 @@ def test_a_mended_request_goes_first_and_uses_no_retry():
     assert (call.order, call.times, call.by) == ("abb", [0, 15, 16], "b")
 
 
+MENDED = Answer(inf, 1, "mend")
+
+
+def test_a_mended_request_does_not_wait_for_another_models_silence():
+    call = one_call(a=in_turn(Answer(inf, 16, "mend"), quick()), b=HANG)
+    assert (call.times, call.hung_up) == ([0, 15, 16], {call.sent[1]: 75})
+
+
+def test_a_mended_request_leaves_the_retries_as_they_were():
+    assert one_call({"max_retries": 1}, a=in_turn(MENDED, BUSY)).order == "aaa"
+
+
+def test_a_call_whose_time_is_up_before_it_sends_anything():
+    routing = Routing(client_of("a", total_timeout=1)._models, 0, print, is_low=False)
+    assert type(routing.next_step(2)) is llmretry.TotalTimeout
+
+
+def test_the_wait_is_for_the_first_model_to_be_ready():
+    call = one_call(a=in_turn(hinting(0.5), quick()), b=hinting(0.9))
+    assert (call.order, call.times[-1]) == ("aba", 0.55)
+
+
 # 2. When the next attempt starts.
 
 
@@ -194,6 +217,16 @@ def test_a_learned_hedge_needs_ten_answers_and_keeps_to_its_budget():
         [0],
         [0],
     ]
+
+
+def test_only_learned_hedges_earn_and_spend_the_budget():
+    world = World(a=HANG, b=quick())
+    world.call(client := world.client(hedge=1))
+    assert client._models[0].known.model.hedges == 0
+
+
+def test_a_hedge_on_another_model_is_one_of_its_attempts():
+    assert one_call({"hedge": 1, "max_retries": 0}, a=HANG, b=BUSY).order == "ab"
 
 
 def test_a_learned_delay_is_not_too_short_for_this_machine_nor_learned_too_soon():
@@ -317,6 +350,23 @@ def test_a_models_last_attempt_stays_while_the_winner_may_yet_fail():
     assert call.hung_up == {call.sent[0]: 20}
 
 
+def test_a_losers_failure_does_not_change_the_winner():
+    world = World(a=quick(4, 30), b=refusal(after=4), c=quick(1, 9))
+    call = world.start(world.client(hedge=1, max_retries=0))
+    world.at(6, lambda: winners.append(call.routing.winner.route.model.name))
+    winners = []
+    world.run()
+    assert (call.order, winners) == ("abc", ["c"])
+
+
+def test_with_a_short_window_a_leftover_yields_sooner():
+    world = World(a=HANG, b=quick())
+    client = with_health(world.client(start_timeout=10), **DOWN | {"probe_due": 0})
+    first, _ = world.start(client), world.start(client, 5)
+    world.run()
+    assert first.hung_up[first.sent[0]] == 6
+
+
 def test_a_losers_failure_does_not_end_the_call():
     assert one_call(a=refusal(llmretry.InvalidOutput, 20), b=quick(1, 30)).by == "b"
 
@@ -372,6 +422,20 @@ def test_a_primary_that_begins_after_such_a_refusal_gets_all_the_time_it_needs()
 def test_a_refusal_that_the_caller_has_been_shown_is_not_overruled():
     world = World(a=quick(), b=INVALID)
     assert world.call(with_health(world.client(), **DOWN), streams=True).order == "b"
+
+
+def test_nor_is_one_that_may_have_had_effects():
+    world = World(a=quick(), b=INVALID)
+    assert world.call(with_health(world.client(), **DOWN), terms=WRITES).order == "b"
+
+
+def test_at_the_total_deadline_it_waits_for_its_attempts_verdict_and_does_not_spin():
+    world = World(a=HANG)
+    call = world.start(world.client(total_timeout=5))
+    world.at(1, lambda: steps.append(call.routing.next_step(5)))
+    steps = []
+    world.run()
+    assert steps == [Wait(inf)]
 
 
 def test_a_replicas_refusal_does_not_hang_up_on_the_primary():
@@ -480,6 +544,17 @@ def test_a_silence_is_no_outage_while_later_requests_are_answered():
     calls = [world.start(client, at) for at in (0, 1, 16)]
     world.run()
     assert [call.order for call in calls] == ["ab", "a", "a"]
+
+
+def test_one_silence_takes_a_model_down_only_once():
+    world = World(a=in_turn(quick(20), HANG))
+    client = world.client()
+    world.start(client), world.start(client, 1)
+    world.at(18, lambda: states.append(health_of(client).down))
+    world.at(30, lambda: states.append(health_of(client).down))
+    states = []
+    world.run()
+    assert states == ["no output", ""]
 
 
 def test_a_silence_that_ends_in_a_timeout_is_an_outage_at_once():
@@ -612,6 +687,11 @@ def test_a_drained_model_goes_after_one_that_is_down_and_is_not_probed():
     assert world.call(client, at=101).order == "a"
 
 
+def test_a_drained_model_is_no_way_round_a_limit():
+    world = World(a=quick(), b=quick())
+    assert world.call(drained(limited(world, 6, 6), "b")).order == "a"
+
+
 # Limits, replicas and priority.
 
 
@@ -704,3 +784,69 @@ def test_the_next_retry_is_foretold():
         ("b", 0),
         ("a", 4),
     ]
+
+
+def test_the_model_that_is_foretold_is_the_first_that_is_ready_or_a_mended_one():
+    call = one_call({"backoff_initial": 0}, a=in_turn(BUSY, quick()), b=in_turn(MENDED, BUSY))
+    assert [name for name, _ in call.foretold] == ["b", "b", "a"]
+    world = World(a=quick(), b=in_turn(MENDED, quick()))
+    assert world.call(limited(world, 1, 1)).foretold == [("b", 0)]
+    call = one_call(a=in_turn(hinting(9, llmretry.RateLimited), quick()), b=hinting(20), c=BAD)
+    assert [name for name, _ in call.foretold] == ["b", "c", "a"]
+    call = one_call(a=in_turn(BUSY, quick()), b=hinting(9, llmretry.RateLimited))
+    assert [name for name, _ in call.foretold] == ["b", "a"]
+    call = one_call({}, {"low": True}, a=in_turn(hinting(9), quick()), b=hinting(3))
+    assert [name for name, _ in call.foretold[:2]] == ["b", "b"]
+
+
+def gates_at(time, world, call):
+    """The models at whose limits `call` is waiting at that time."""
+    found = []
+    world.at(time, lambda: found.extend(r.model.name for r in call.routing.routes if r.is_at_gate))
+    world.run()
+    return "".join(found)
+
+
+def spent(world, name, per_minute, **options):
+    """A client whose limit has just been used up."""
+    client = client_of(name, requests_per_minute=per_minute, **options)
+    for _ in range(per_minute):
+        world.start(client)
+    return client
+
+
+def test_a_call_stands_in_one_line_at_a_time_and_in_none_once_it_has_sent():
+    for time, gates in (1, "b"), (10.3, ""):
+        world = World(a=quick(), b=quick())
+        client = spent(world, "a", 2).with_options(fallbacks=[spent(world, "b", 6)])
+        assert gates_at(time, world, world.start(client)) == gates
+
+
+def test_calls_keep_their_places_in_line():
+    world = World(a=quick())
+    client = spent(world, "a", 6)
+    calls = [world.start(client, at) for at in (0.9, 1.5, 2.2)]
+    world.run()
+    assert [round(call.sent[0].at) for call in calls] == [10, 20, 30]
+
+
+def test_a_retry_does_not_wait_for_another_models_line():
+    world = World(a=in_turn(hinting(0.5), quick()), b=quick())
+    call = world.call(world.client(fallbacks=[spent(world, "b", 1)]))
+    assert (call.order, call.times) == ("aa", [0, 0.55])
+
+
+@pytest.mark.parametrize(("time", "gates"), [(5.5, ""), (16.5, "b")])
+def test_a_hedge_takes_no_place_in_line_and_gives_up_none(time, gates):
+    world = World(a=in_turn(quick(), quick(), quick(40)), b=quick())
+    client = spent(world, "a", 2).with_options(hedge=1, fallbacks=[spent(world, "b", 1)])
+    assert gates_at(time + 30, world, world.start(client, 30.1)) == gates
+
+
+def test_a_call_that_is_still_in_line_at_its_deadline_is_rate_limited():
+    world = World(a=quick())
+    call = world.start(spent(world, "a", 6, total_timeout=20))
+    world.at(1, lambda: steps.append(call.routing.next_step(20)))
+    steps = []
+    world.run()
+    assert type(steps[0]) is llmretry.RateLimited
