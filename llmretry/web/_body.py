@@ -1,45 +1,31 @@
-"""A stream as the body of a Server-Sent Events response, for any WSGI or ASGI framework."""
+"""The response's body: how WSGI and ASGI servers read it, and how it ends exactly once."""
 
 import json
 import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from inspect import iscoroutinefunction
 from typing import Any, ClassVar, Self
 
-from ._base import clock
-from ._base.errors import Cancelled, ConfigError, LLMError
-from ._base.events import (
-    AttemptStarted,
+from .._base.errors import Cancelled, ConfigError, LLMError
+from .._base.events import (
     Done,
     Event,
     Payload,
-    ReasoningDelta,
-    Restarted,
-    TextDelta,
-    ToolCallDelta,
     Waiting,
 )
-from ._base.reply import Json, Reply
-from ._base.threads import this_process
-from ._call.report import log_fields
-from ._stream import Stream
-
-__all__ = ["EventStream"]
+from .._base.reply import Json, Reply
+from .._base.threads import this_process
+from .._call.report import log_fields
+from .._stream import Stream
+from ._several import SeveralCalls
+from ._view import BrowserView
 
 log = logging.getLogger("llmretry")
-
-# The fields of an event that a browser may see. A field that is not listed here stays private.
-_PUBLIC_FIELDS = {
-    *("type", "text", "index", "id", "name", "arguments"),
-    *("attempt", "max_retries", "timeout", "phase", "elapsed", "limit", "reason", "delay"),
-}
-#: The fewest seconds between two `Waiting` events that stand in for withheld output.
-_THINKING_TICK = 0.5
 
 
 class EventStream:
@@ -76,11 +62,11 @@ class EventStream:
         reasoning: bool = False,
         tool_arguments: bool = False,
     ) -> None:
-        self._stream = stream if isinstance(stream, Stream) else _SeveralCalls(stream)
+        self._stream = stream if isinstance(stream, Stream) else SeveralCalls(stream)
         if on_done is not None and (not callable(on_done) or iscoroutinefunction(on_done)):
             self._stream.close()
             raise ConfigError(f"on_done must be a function, and not async. It is {on_done!r}.")
-        self._view = _BrowserView(reasoning=reasoning, tool_arguments=tool_arguments)
+        self._view = BrowserView(reasoning=reasoning, tool_arguments=tool_arguments)
         self._held: deque[Event] = deque()  # read by `wait`, and not yet sent
         self._has_output = False
         self._has_ended = False
@@ -149,7 +135,8 @@ class EventStream:
             self.close()
 
     def _frames_then_close(self) -> Iterator[bytes]:
-        # Not for `__aiter__`, whose iterator may be dropped, and so closed, on the event loop.
+        # `__aiter__` does not use this. Its iterator may be dropped on the event loop, and closing
+        # there would block the loop.
         with closing(self):
             yield from self._frames()
 
@@ -170,7 +157,11 @@ class EventStream:
             yield _frame({"type": "error", "reason": error.reason, "transient": error.transient})
 
     def _read(self) -> Event:
-        """The next event. `on_done` runs before the last, so the next request finds its work."""
+        """The next event.
+
+        `on_done` runs before the last event is sent. So the turn is saved by the time that the
+        browser makes its next request.
+        """
         with self._reading:
             try:
                 event = self._next_event()
@@ -200,126 +191,6 @@ class EventStream:
                 self._on_done(outcome)
             except Exception:  # the browser is still owed its last event
                 log.exception("The on_done function of an EventStream failed.")
-
-
-class _SeveralCalls:
-    """Calls made in turn, with the methods of one `Stream`. It keeps each `Done` to itself."""
-
-    def __init__(self, events: Iterable[Event]) -> None:
-        if not isinstance(events, Iterable):
-            raise _not_events(type(events).__name__)
-        self._events = iter(events)
-        self._is_cancelled = False
-        self._error: LLMError | None = None
-        self._reply: Reply | None = None  # the latest call's, once it is whole
-        self._texts: list[str] = []  # the latest call's
-
-    def __next__(self) -> Event:
-        while not (self._is_cancelled or self._error):
-            try:
-                event = next(self._events)
-            except LLMError as error:
-                self._error = error
-                break
-            if not isinstance(event, Event):
-                self._error = _not_events(f"an item of type {type(event).__name__}")
-            elif isinstance(event, Done):
-                self._reply = event.reply
-            else:
-                self._note(event)
-                return event
-        raise StopIteration
-
-    def _note(self, event: Event) -> None:
-        is_new_call = isinstance(event, AttemptStarted) and event.attempt == 1
-        if is_new_call or isinstance(event, Restarted):
-            self._reply, self._texts = None, []
-        elif isinstance(event, TextDelta):
-            self._texts.append(event.text)
-
-    def cancel(self) -> None:
-        """Stop at the next event. A generator cannot be closed while another thread runs it."""
-        self._is_cancelled = True
-
-    close = cancel
-
-    def result(self) -> Reply:
-        """Close the generator, which hangs up on its call. Return the last reply, or raise."""
-        if isinstance(self._events, Generator):
-            try:
-                self._events.close()
-            except Exception:  # on_done is still owed its call
-                log.exception("The generator of an EventStream failed as it was closed.")
-        if self._is_cancelled and not self._error:
-            so_far = Reply("".join(self._texts), finish_reason="other") if self._texts else None
-            self._error = Cancelled("The call was cancelled.", partial=self._reply or so_far)
-        if self._error or not self._reply:
-            raise self._error or _not_events("events that end before their call's Done")
-        return self._reply
-
-
-def _not_events(given: str) -> ConfigError:
-    return ConfigError(
-        f"EventStream was given {given}. Give it client.stream(...), or a generator that does "
-        "'yield from client.stream(...)' for each call."
-    )
-
-
-class _BrowserView:
-    """What a browser may see of each event."""
-
-    def __init__(self, *, reasoning: bool, tool_arguments: bool) -> None:
-        self._reasoning = reasoning
-        self._tool_arguments = tool_arguments
-        optional = {ReasoningDelta: reasoning, ToolCallDelta: tool_arguments}
-        self._withheld = tuple(kind for kind, is_sent in optional.items() if not is_sent)
-        self._has_shown_output = False
-        self._thinking_since: float | None = None
-        self._next_tick = 0.0
-
-    def of(self, event: Event) -> Json | None:
-        """The fields to send for `event`, if any."""
-        if isinstance(event, self._withheld) or self._is_pause_in_thought(event):
-            return self._thinking()
-        self._thinking_since = None
-        self._has_shown_output |= isinstance(event, Payload)
-        if isinstance(event, Done):
-            return {"type": event.type, "reply": self._of_reply(event.reply)}
-        fields = event.to_dict()
-        if isinstance(event, AttemptStarted):
-            del fields["name"]  # a tool's name is public, but a client's is not
-        return {name: value for name, value in fields.items() if name in _PUBLIC_FIELDS}
-
-    def _is_pause_in_thought(self, event: Event) -> bool:
-        if not isinstance(event, Waiting):
-            return False
-        # An idle wait before any output that is shown can only follow hidden or withheld work.
-        follows_thought = self._thinking_since is not None or not self._has_shown_output
-        return event.phase == "thinking" or (event.phase == "idle" and follows_thought)
-
-    def _thinking(self) -> Json | None:
-        """Stand in for work that is not shown, so that the page and the server see life."""
-        now = clock.now()
-        if self._thinking_since is None:
-            self._thinking_since = now
-        elif now < self._next_tick:
-            return None
-        self._next_tick = now + _THINKING_TICK
-        elapsed = now - self._thinking_since
-        return {"type": "waiting", "phase": "thinking", "elapsed": elapsed, "limit": None}
-
-    def _of_reply(self, reply: Reply) -> Json:
-        calls = [
-            {"id": call.id, "name": call.name}
-            | ({"arguments": call.arguments} if self._tool_arguments else {})
-            for call in reply.tool_calls
-        ]
-        return {
-            "text": reply.text,
-            "tool_calls": calls,
-            "finish_reason": reply.finish_reason,
-            "output_limited": reply.output_limited,
-        } | ({"reasoning": reply.reasoning} if self._reasoning else {})
 
 
 def _frame(fields: Json) -> bytes:
