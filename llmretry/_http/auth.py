@@ -11,10 +11,9 @@ from requests.hooks import dispatch_hook
 
 from .._base.errors import ConfigError, LLMError
 from .errors import translated
-from .request import HttpRequest, prepared, split_url, whole
+from .request import HEADER_NAME, HttpRequest, prepared, split_url, whole
 from .response import Response
 
-_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~\x80-\xff]*")
 
 
@@ -86,7 +85,7 @@ def _write_back(request: Any, outgoing: HttpRequest) -> None:
     headers = {}
     for name, value in request.headers.items():
         name, value = _text(name), _text(value)
-        if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
             raise ConfigError("The auth function set a header whose name is not valid.")
         if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
             raise ConfigError(f"The auth function must set the header {name} to one line of text.")

@@ -10,6 +10,7 @@ from requests.structures import CaseInsensitiveDict
 from .._base.reply import Headers
 from .._protocols.requests.body import Body
 
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^/?#\s]+)/?([^#]*)", re.IGNORECASE)
 
 

@@ -80,7 +80,7 @@ class Endpoint:
     urls: Mapping[bool, str] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Hashed, because histories are shown and stored where an internal address should not be.
+        # This goes into histories, which users store and show. So an internal address is hashed.
         address = sha256(f"{self.base.netloc}{self.base.path}".encode()).hexdigest()[:12]
         origin = f"{self.name}:{self.protocol_name}:{address}"
         traits = traits_of(self.provider.traits, self.model, origin, self.api_version)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._base.errors import AuthError, ConfigError, LLMError
+from .._http.request import HEADER_NAME
 from .._protocols.failures.causes import BAD_KEY
 
 ApiKey = str | Callable[[], str]
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
@@ -89,7 +89,7 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
         raise ConfigError(f"headers must be a dict, not {type(headers).__name__}.")
     checked = {}
     for name, value in (headers or {}).items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
             raise ConfigError("A name in headers is not a valid header name.")
         if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value.strip()):
             raise ConfigError(f"The header {name} must be a string of printable ASCII.")

@@ -49,7 +49,7 @@ class Adapter(HTTPAdapter):
         if context := tls or proxy_tls:
             # urllib3 writes cert_reqs into the context, which other clients may share.
             settings = {"ssl_context": context, "cert_reqs": context.verify_mode}
-        #: The arguments for `send`. The last three are applied already, but a mock can check them.
+        #: The arguments for `send`. The pool has applied the last three. They are for mocks.
         self.arguments: dict[str, Any] = {
             "stream": True,
             "timeout": _NoTimeout(connect=None, read=None),

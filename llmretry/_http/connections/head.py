@@ -1,7 +1,7 @@
 """Reading a response's status line and headers.
 
-``http.client`` gives them to the parser of e-mail, which is a quarter of a short call's time in
-HTTP. So the usual head is read here, and anything unusual is left to ``http.client``.
+``http.client`` gives them to the parser of e-mail, which adds a fifth to the work of a short call.
+So the usual head is read here, and anything unusual is left to ``http.client``.
 """
 
 import re
@@ -41,7 +41,8 @@ class HeadReader(HTTPResponse):
         """Read a 200 that has come whole and says where it ends. Otherwise read nothing."""
         if not (head := _USUAL_HEAD.match(self.fp.peek())):
             return False
-        pairs, fields = [], dict[str, str]()
+        pairs = []
+        fields: dict[str, str] = {}
         for line in head[1].decode().splitlines():
             name, _, value = line.partition(": ")
             pairs.append((name, value))

@@ -8,7 +8,7 @@ from ..replies.endings import ending_of
 from ..replies.expected import Expected
 from ..values import excerpt, parse_json
 
-# How the types of the blocks that we know end.
+# We know a block if its type ends with one of these.
 _KNOWN_BLOCKS = ("text", "thinking", "tool_use", "tool_result", "fallback", "compaction")
 
 
@@ -171,7 +171,11 @@ class AnthropicDecoder(Decoder):
         return blocks
 
     def _blocks_to_return(self) -> list[_Block]:
-        """Of a model that gave way to a fallback, only text and finished tool runs may go back."""
+        """The blocks for the history.
+
+        A "fallback" block means that Anthropic changed models in mid-answer. Of the blocks before
+        it, the server takes back only text and finished tool runs.
+        """
         blocks = self._blocks
         last = max((n for n, b in enumerate(blocks) if b.fields["type"] == "fallback"), default=0)
         answered = {block.fields.get("tool_use_id") for block in blocks[:last]} - {None}

@@ -170,7 +170,7 @@ def _cached(content: str | list[Json], mark: Json | None) -> list[Json]:
 
 def _result(message: Json, traits: Traits) -> Json:
     content, mark = _content(message, traits), message.get("cache_control")
-    if not isinstance(content, str):  # a mark is refused inside a result, and taken on it
+    if not isinstance(content, str):  # cache_control goes on the result, and not on its parts
         mark = mark or _mark_in_parts(message)
         content = [{k: v for k, v in block.items() if k != "cache_control"} for block in content]
     return present(

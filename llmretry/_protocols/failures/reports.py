@@ -23,6 +23,7 @@ _REQUEST_ID_HEADERS = (
 _WORDS_AT = ("message", "Message", "error", "detail", "msg", "status_msg", "error_msg", "errors")
 _ERROR_KEYS = ("error", "errors", "error_msg", "error_message")
 _CODES_AT = ("code", "type", "status", "error_type", "__type")
+_CODES_OF_SUCCESS = (None, "", 0, "0", 200, "200")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT = r"ms|milliseconds?|s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|days?"
 _DURATION = rf"(\d{{1,9}}(?:\.\d{{1,9}})?) ?({_UNIT})(?![a-z])"
@@ -55,14 +56,7 @@ def looks_like_a_report(frame: Json) -> bool:
     if any(key == "detail" or key.endswith(_ERROR_KEYS) for key in said):
         return True
     # Some servers put a code of their own for success, such as "OK", in every chunk.
-    has_own_code = "choices" not in frame and frame.get("code") not in (
-        None,
-        "",
-        0,
-        "0",
-        200,
-        "200",
-    )
+    has_own_code = "choices" not in frame and frame.get("code") not in _CODES_OF_SUCCESS
     has_code = _status_in(frame) or has_own_code
     return frame.get("success") is False or bool(has_code and frame.keys() & _WORDS_AT)
 
@@ -121,7 +115,7 @@ def from_report(
     if not issubclass(cause.kind, ProviderError):
         return cause.kind(message)
     request_id = report.get("request_id") if isinstance(report, dict) else None
-    if cause is causes.FILTERED:  # `is_filtered` will have only the first code to go by
+    if cause is causes.FILTERED:  # the error keeps only the first code, and `is_filtered` reads it
         codes.sort(key=lambda code: not cause.fits([code], ""))
     return cause.kind(
         message,

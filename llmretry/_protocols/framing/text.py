@@ -99,7 +99,7 @@ def _strict_line(line: bytes) -> bytes:
 
 @lru_cache(maxsize=64)
 def _strict_event(given: bytes) -> bytes:
-    """What to pass on for an ``event:`` line. Usually nothing, since the data has the name too."""
+    """What to pass on for an ``event:`` line. Usually nothing, since its JSON repeats the name."""
     name = given.strip().lower()
     if name.endswith((b"error", b"exception")):
         return b"\nevent: error\ndata:"

@@ -26,7 +26,7 @@ class GeminiDecoder(Decoder):
         config = request.extra_body.get("generationConfig") or {}
         self._several = config.get("candidateCount") not in (None, 1)
         self._received: list[Json] = []  # every part, in this leg and the earlier ones
-        self._parts: list[Json] = []  # those that go back: a call has one, however many it came in
+        self._parts: list[Json] = []  # for the history. A call in fragments is one part here.
         #: The latest continuation token, how many parts came before it, and the `_output` by then.
         self._token: tuple[object, int, tuple[int, int, int]] | None = None
         self._call_parts: dict[int, PendingCall] = {}  # by their place among the parts

@@ -146,7 +146,7 @@ def _tool_config(choice: str | Json | None, is_flagged: bool) -> Json:
     config: Json = {"includeServerSideToolInvocations": True} if is_flagged else {}
     if not isinstance(choice, str):
         return config | (choice or {})
-    if choice == "auto" and is_flagged:  # AUTO is refused beside the flag, and is what no mode does
+    if choice == "auto" and is_flagged:  # AUTO is the default, and is refused beside the flag
         return config
     if choice in _MODES:
         return config | {"functionCallingConfig": {"mode": _MODES[choice]}}

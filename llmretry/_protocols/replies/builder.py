@@ -40,7 +40,7 @@ class ReplyBuilder:
         self._request_body: bytes | int = request_body
         self._call_names: dict[str, str] = {}  # by id
         self._announced = 0  # how many calls the caller has been told of
-        self._held: list[PendingCall] = []  # from the first call that may repeat an earlier one
+        self._held: list[PendingCall] = []  # a call that may be a repeat, and all after it
         self._placeholders: list[PendingCall] = []
         self._block_starts = [0]  # where in `texts` each block begins
         self._half = ""  # the first half of a surrogate pair

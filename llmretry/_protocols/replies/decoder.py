@@ -14,9 +14,9 @@ from .endings import reads_as_failure
 from .expected import Expected
 from .legs import Checkpoint
 
-# A frame with no content is harmless if its type or one of its keys says that it is a heartbeat or
-# a bill, or if it has only the keys that every frame has.
+# A frame with no content is harmless if its type or one of its keys names a heartbeat or a bill.
 _HARMLESS = rf"(?i)(?<![a-z])({HEARTBEAT})|usage|cost|credits|billing|metrics|timings"
+#: The keys that any frame may have, and that say nothing of the answer.
 ENVELOPE = {
     *("id", "object", "created", "model", "provider", "system_fingerprint", "service_tier"),
     *("obfuscation", "time", "timestamp", "responseId", "modelVersion", "createTime", "citations"),
@@ -38,7 +38,7 @@ class Decoder(ABC):
         #: The provider's own report of usage.
         self.raw_usage: Json = {}
         self._is_plain = False
-        self._suspect: tuple[Json, int] | None = None  # a frame, and the outputs before it
+        self._suspect: tuple[Json, int] | None = None  # a frame, and the count of outputs then
 
     @abstractmethod
     def feed(self, frame: Json) -> None:
@@ -145,7 +145,7 @@ class Decoder(ABC):
         return None
 
     def _first_answer(self, answers: list[Json]) -> Json | None:
-        """The first of the several answers that ``extra_body`` asked for, if this frame has it."""
+        """``extra_body`` has asked for several answers. Pick this frame's part of the first one."""
         if any(answer.get("index") for answer in answers):
             self.progress.other_output()
         return next((answer for answer in answers if not answer.get("index")), None)

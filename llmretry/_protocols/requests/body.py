@@ -18,7 +18,8 @@ _LEVEL_PATHS = (
     ("generationConfig", "thinkingConfig", "thinkingLevel"),
 )
 
-# Its first use imports modules under a lock. A finalizer that made a call just then would hang.
+# The first use of `to_json` imports modules under a lock, so get it over with. If it came during a
+# call, and a finalizer made another call at that moment, the two would deadlock.
 to_json({"": [0]})
 
 
@@ -46,7 +47,7 @@ Body = bytes | LongBody
 
 
 def encode(document: Json, *, has_parts: bool) -> Body:
-    """Raises a ValueError for what JSON cannot hold. Only content parts are worth a search."""
+    """`document` as JSON, or a ValueError. Only one that `has_parts` is searched for long files."""
     if not has_parts:
         return to_json(document)
     return _with_long_strings_apart(document, "llmretry: a long string goes here")
@@ -58,7 +59,7 @@ def _with_long_strings_apart(document: Json, marker: str) -> Body:
     if not strings:
         return outline
     if outline.count(marker.encode()) > len(strings):
-        # The prompt itself holds the marker. It cannot hold its own hash.
+        # The prompt itself holds the marker. So use its hash as the marker, which it cannot hold.
         return _with_long_strings_apart(document, sha256(outline).hexdigest())
     return LongBody(outline, marker.encode(), strings)
 

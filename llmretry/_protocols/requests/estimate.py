@@ -5,7 +5,7 @@ import re
 from .body import Body
 
 _BYTES_PER_TOKEN = 4
-# About what an image costs. Its base64 says nothing of that, and nor does a signature's.
+# Base64, as in an image or a signature, is not billed by its length. This is about an image's cost.
 _TOKENS_PER_ATTACHMENT = 1000
 # What comes just before base64. A literal is found many times faster than a pattern.
 _BEFORE_BASE64 = (b";base64,", b'"data":"', b'"data": "', b'ignature":"', b'"encrypted_content":"')

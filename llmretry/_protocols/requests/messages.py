@@ -67,7 +67,7 @@ def check_messages(prompt: object) -> list[Json]:
 
 
 def _copied(value: Any) -> Any:
-    """A fallback's request is built late, and by then the caller may have reused its dicts."""
+    """A deep copy. A fallback's request is built later, when the caller may have changed these."""
     if isinstance(value, list | tuple):
         return [_copied(item) for item in value]
     if isinstance(value, dict | Mapping):

@@ -86,7 +86,7 @@ class Credentials(Generic[T]):
         except Exception as error:
             failure = self._explain(error)
         finally:
-            if renews:  # cleared last, as the refusals that came meanwhile were of the old ones
+            if renews:  # last, since any refusal meanwhile was of the old credentials
                 self._were_refused = False
             if is_locked:
                 lock.release()
