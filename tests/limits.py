@@ -99,7 +99,7 @@ def both(first, second):
 
 def pause(client, seconds):
     """Put a client's model in a pause, such as follows many 429s."""
-    pacer = client._models[0].memory.pacer
+    pacer = client._models[0].known.pacer
     pacer._sent = pacer._refused = 1
     pacer._pace.next_slot = clock.now() + seconds
 

@@ -30,6 +30,10 @@ Result = Reply | LLMError
 _STANDING_ROOM = 8
 
 
+def most_running(concurrency: int) -> int:
+    return concurrency + max(concurrency, _STANDING_ROOM)
+
+
 class _Ended(NamedTuple):
     place: int
     result: Result
@@ -113,8 +117,8 @@ class CallPool:
 
     def has_room(self) -> bool:
         """Whether to start another call. What has already happened is dealt with first."""
-        room = self.concurrency + max(self.concurrency, _STANDING_ROOM)
-        has_room = len(self.running) < (1 if self.breaker.is_tripped else room)
+        room = 1 if self.breaker.is_tripped else most_running(self.concurrency)
+        has_room = len(self.running) < room
         return has_room and self._seats.has_free and not (self._inbox.items or self.crashes)
 
     def start(self, place: int, prompt: Prompt, *, fallbacks: bool = True, **options: Any) -> None:

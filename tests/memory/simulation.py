@@ -1,141 +1,129 @@
-"""Calls that meet a limit through a pacer, as the runner makes them, on a simulated clock."""
+"""Calls that meet a limit through the real routing rules, gate and pacer, on a simulated clock."""
 
-import heapq
 import math
-import random
-from collections import deque
-from itertools import count
+from functools import partial
 
-from llmretry._base.policy import Policy, longest_backoff
-from llmretry._memory.pacer import Pacer, Turn
+import llmretry
+from llmretry._map.pool import most_running
+from llmretry._map.seats import Seat, Seats
 
-POLICY = Policy()
+from ..call.simulator import Answer, Call, World, refusal
+
+#: Seconds that a thread takes to start a call.
+START = 0.0002
 
 
-class Simulation:
-    """Each call is a generator that yields how long it sleeps.
+class Simulation(World):
+    """One client, and one server that refuses what `limit` tells it to.
 
     `spread` is the deviation of the logarithm of an answer's latency. `trip` is the longest that a
-    request or its response is on the way. A call of `low` priority spends no retry on a 429 if
-    another call has been answered since its last one.
+    request or its response is on the way.
     """
 
-    def __init__(self, limit, latency=0.05, *, hints=True, low=False, spread=0, trip=0.002, seed=0):
-        self.limit, self.latency, self.hints, self.low = limit, latency, hints, low
-        self.spread, self.trip, self.rng = spread, trip, random.Random(seed)
-        self.pacer, self.now, self.refusals, self.failures = Pacer(), 0, 0, 0
-        #: When each call that was answered began and ended.
-        self.answers = []
-        self._alarms, self._alarm_of, self._numbers, self._call = [], {}, count(), None
+    def __init__(self, limit, latency=0.05, *, hints=True, spread=0, trip=0.002, seed=0):
+        super().__init__(seed, model=self._serve)
+        self.limit, self.latency, self.hints = limit, latency, hints
+        self.spread, self.trip, self.refusals = spread, trip, 0
+        self._client = self.client(retry_after_max=None)
+        self.known = self._client._models[0].known
+
+    @property
+    def answers(self):
+        """When each call that was answered began and ended."""
+        return [(call.began, call.began + call.seconds) for call in self.calls if call.by]
 
     @property
     def seconds(self):
         """When the last answer came."""
-        return self.answers[-1][1]
+        return max(ended for _, ended in self.answers)
 
     def threads(self, prompts, threads=16):
         """A fixed number of threads, each of which takes a prompt when it has finished one."""
         prompts = iter(range(prompts))
 
-        def work():
-            for prompt in prompts:
-                yield from self._complete(prompt, math.inf, lambda delay: [delay])
+        def take_prompt():
+            if (prompt := next(prompts, None)) is not None:
+                _Call(self, self._client, prompt, then=go_on).begin()
+
+        def go_on():
+            self.at(self.now + self.rng.uniform(0, 0.001), take_prompt)
 
         for number in range(threads):
-            self._schedule(work(), self.now + number * 0.0002)
-        return self._run()
+            self.at(self.now + number * START, take_prompt)
+        return self.run()
 
-    def map(self, prompts, slots=16):
-        """As `threads`, but a call that waits out its backoff gives its slot to another prompt."""
-        returning, free = deque(), 0
+    def map(self, prompts, concurrency=16):
+        """Calls of low priority, which start when a pool would start them."""
+        prompts, running, next_start = iter(range(prompts)), set(), self.now
 
-        def pass_slot_on(time):
-            nonlocal free
-            if call := returning.popleft() if returning else next(fresh, None):
-                self._schedule(call, time)
-            else:
-                free += 1
+        def look_for_room():
+            nonlocal next_start
+            next_start = max(next_start, self.now) + START
+            self.at(next_start, start)
 
-        def back_off(delay):
-            nonlocal free
-            pass_slot_on(self.now + 0.0005)
-            yield delay
-            if free:
-                free -= 1
-            else:
-                returning.append(self._call)
-                yield math.inf
+        def start():
+            has_room = seats.has_free and len(running) < most_running(concurrency)
+            if has_room and (prompt := next(prompts, None)) is not None:
+                running.add(prompt)
+                seat, then = Seat(seats, prompt), partial(end, prompt)
+                _SeatedCall(self, self._client, prompt, seat, low=True, then=then).begin()
+                look_for_room()
 
-        def work(prompt):
-            yield from self._complete(prompt, math.inf, back_off)
-            pass_slot_on(self.now)
+        def end(prompt):
+            running.remove(prompt)
+            seats.give_up(prompt)
 
-        fresh = map(work, range(prompts))
-        for number in range(slots):
-            pass_slot_on(self.now + number * 0.0002)
-        return self._run()
+        seats = Seats(concurrency, look_for_room)
+        look_for_room()
+        return self.run()
 
-    def arrivals(self, rate, seconds, total_timeout):
+    def site(self, rate, seconds, total_timeout):
         """Calls that begin at random times, however the earlier ones are faring."""
-        time = self.now
+        client, time = self._client.with_options(total_timeout=total_timeout), self.now
         for prompt in range(round(rate * seconds)):
             time += self.rng.expovariate(rate)
-            self._schedule(self._complete(prompt, time + total_timeout, lambda d: [d]), time)
-        return self._run()
+            self.at(time, _Call(self, client, prompt).begin)
+        return self.run()
 
-    def _schedule(self, call, time):
-        self._alarm_of[call] = number = next(self._numbers)
-        heapq.heappush(self._alarms, (time, number, call))
+    def one_way(self):
+        return self.trip * self.rng.uniform(0.25, 1)
 
-    def _run(self):
-        while self._alarms:
-            time, number, call = heapq.heappop(self._alarms)
-            if self._alarm_of[call] == number:
-                self.now, self._call = time, call
-                if (seconds := next(call, None)) is not None:
-                    self._schedule(call, time + seconds)
-        return self
-
-    def _complete(self, prompt, due, back_off):
-        began, turn, spent, answers_seen = self.now, None, 0, len(self.answers)
-        while turn := (yield from self._wait_for_turn(turn, due)):
-            wait = yield from self._request(prompt)
-            if wait is None:
-                turn.answered(self.now)
-                turn.leave()
-                self.answers.append((began, self.now))
-                yield self.rng.uniform(0, 0.001)
-                return
-            self.refusals += 1
-            spent += not (self.low and len(self.answers) > answers_seen)
-            answers_seen = len(self.answers)
-            hint = math.ceil(wait) if self.hints else None
-            delay = hint or longest_backoff(POLICY, max(spent, 1)) * self.rng.uniform(0.5, 1)
-            retrying = spent <= POLICY.max_retries
-            turn.refused(self.now, hint, POLICY, retrying=retrying)
-            turn.leave()
-            if not retrying or self.now + delay >= due:
-                break
-            yield from back_off(delay)
-        self.failures += 1
-
-    def _wait_for_turn(self, before, due):
-        call, is_queued = self._call, False
-
-        def wake():
-            if is_queued:
-                self._schedule(call, self.now + 0.0001)
-
-        turn = Turn(self.pacer, self.now, wake, before, go_by=(self.now + due) / 2)
-        while seconds := turn.wait(self.now):
-            is_queued = True
-            yield min(seconds, 1) + 0.0001
-            is_queued = False
-        return turn
-
-    def _request(self, prompt):
+    def _serve(self, now, call):
         latency = self.latency * self.rng.lognormvariate(-(self.spread**2) / 2, self.spread)
-        yield self.trip * self.rng.uniform(0.25, 1)
-        wait = self.limit(self.now, latency, prompt)
-        yield self.trip * self.rng.uniform(0.25, 1) + latency * (wait is None)
-        return wait
+        trip = now - call.sent[-1].at + self.one_way()
+        if (wait := self.limit(now, latency, call.prompt)) is None:
+            return Answer(trip + min(latency, 1), trip + latency)
+        self.refusals += 1
+        hint = math.ceil(wait) if self.hints else None
+        return refusal(llmretry.RateLimited, trip, status=429, retry_after=hint)
+
+
+class _Call(Call):
+    """Its requests take time to reach the server, so one can overtake another."""
+
+    def __init__(self, world, client, prompt, **options):
+        super().__init__(world, client, **options)
+        self.prompt = prompt
+
+    def _send(self, sent):
+        self.world.at(sent.at + self.world.one_way(), partial(super()._send, sent))
+
+
+class _SeatedCall(_Call):
+    """It takes its seat and gives it up as the runner does."""
+
+    def __init__(self, world, client, prompt, seat, **options):
+        super().__init__(world, client, prompt, **options)
+        self._seat = seat
+
+    def _advance(self):
+        world, routing, (route,) = self.world, self.routing, self.routing.routes
+        if self.seconds is not None:
+            return
+        needs_seat = not routing.running and world.now >= route.ready_at
+        if needs_seat and not self._seat.take(lambda: world.at(world.now, self._advance)):
+            return
+        super()._advance()
+        is_aside = route.limited_at and (not route.is_at_gate or route.gate.is_set_aside)
+        if is_aside and not routing.running and self.seconds is None:
+            self._seat.give_up()

@@ -21,11 +21,16 @@ from .. import limits
 from ..attempt.test_resources import forks, in_child
 from ..limits import Bucket, Concurrency, SlidingWindow, Strays, Window
 from ..support import PATIENCE, failure_of
-from .simulation import POLICY, Simulation
+from .simulation import Simulation
 
+POLICY = Policy()
 with_and_without_hints = pytest.mark.parametrize("hints", [True, False], ids=["hints", "no hints"])
 #: A map at its default priority, and threads that call at theirs.
 in_a_map_and_in_threads = pytest.mark.parametrize("way", ["map", "threads"])
+
+
+def next_slot(pacer):
+    return pacer._pace.next_slot
 
 
 def queued(pacer, now, before=None, wake=lambda: None):
@@ -66,9 +71,9 @@ def paused(now=0, hint=20, trip=0):
 def pause_with_tests_refused(pacer, until, hint):
     """How long each pause is, while every test is refused."""
     pauses = []
-    while (now := pacer.opens_at) < until:
+    while (now := next_slot(pacer)) < until:
         refuse(sent(pacer, now), now, hint)
-        pauses.append(pacer.opens_at - now)
+        pauses.append(next_slot(pacer) - now)
     return pauses
 
 
@@ -83,13 +88,13 @@ def open_a_pause(client):
     ("limit", "prompts", "latency", "seconds", "refusals"),
     [
         pytest.param(lambda: Bucket(40), 500, 0.05, 15, 40, id="40 a second"),
-        pytest.param(lambda: Bucket(2), 40, 0.05, 26, 42, id="2 a second"),
-        pytest.param(lambda: Bucket(0.05, 3), 20, 1, 400, 50, id="3 a minute"),
+        pytest.param(lambda: Bucket(2), 40, 0.05, 26, 30, id="2 a second"),
+        pytest.param(lambda: Bucket(0.05, 3), 20, 1, 400, 30, id="3 a minute"),
         pytest.param(lambda: Concurrency(4), 200, 0.2, 12, 30, id="4 at once"),
         pytest.param(lambda: Window(50, 3), 250, 0.05, 17, 40, id="short window"),
-        pytest.param(lambda: Window(60, 60), 300, 1, 265, 80, id="long window"),
+        pytest.param(lambda: Window(60, 60), 300, 1, 260, 80, id="long window"),
         pytest.param(lambda: limits.lifting(Bucket(10), 3), 1000, 0.05, 15, 25, id="lifts"),
-        pytest.param(lambda: limits.lifting(Concurrency(2), 3), 1000, 0.05, 10, 32, id="cap lifts"),
+        pytest.param(lambda: limits.lifting(Concurrency(2), 3), 1000, 0.05, 10, 25, id="cap lifts"),
         pytest.param(lambda: Bucket(10, 30, weighted=True), 500, 0.5, 52, 60, id="tokens"),
         pytest.param(lambda: SlidingWindow(100, 10), 600, 0.5, 85, 60, id="sliding window"),
     ],
@@ -97,7 +102,7 @@ def open_a_pause(client):
 def test_limits_are_met_without_failures_or_storms(
     limit, prompts, latency, seconds, refusals, hints, way
 ):
-    run = getattr(Simulation(limit(), latency, hints=hints, low=way == "map"), way)(prompts)
+    run = getattr(Simulation(limit(), latency, hints=hints), way)(prompts)
     assert run.failures == 0
     assert run.seconds < seconds
     assert run.refusals <= refusals
@@ -135,7 +140,7 @@ def test_calls_fail_in_bounded_time_when_a_limit_closes_for_good(hints):
 @pytest.mark.parametrize("second", [5, 5.2, 25.05, 99], ids=lambda time: f"second at {time}")
 @pytest.mark.parametrize(("rate", "latency"), [(0.5, 0.03), (10, 0.03), (20, 1)])
 def test_strays_on_a_site_affect_only_the_calls_that_they_refuse(rate, latency, second):
-    run = Simulation(Strays(5, second, wait=20), latency).arrivals(rate, 70, total_timeout=10)
+    run = Simulation(Strays(5, second, wait=20), latency).site(rate, 70, total_timeout=10)
     assert run.failures == run.refusals == 1 + (second < 70)
     assert max(ended - began for began, ended in run.answers) < latency + 0.02
 
@@ -147,7 +152,7 @@ def test_five_neighbours_that_are_always_refused_barely_delay_the_rest(
     slots, latency, first, hints
 ):
     limit = limits.always_refusing(*range(first, first + 5), wait=20)
-    run = Simulation(limit, latency, hints=hints, low=True).map(405, slots)
+    run = Simulation(limit, latency, hints=hints).map(405, slots)
     usual = Simulation(limits.unlimited, latency).map(400, slots).seconds
     assert (len(run.answers), run.failures) == (400, 5)
     assert run.seconds < 1.05 * usual + 3
@@ -162,7 +167,7 @@ def test_two_strays_cost_a_map_only_the_waits_of_their_own_calls(threads, second
 
 
 def test_retries_that_new_calls_have_passed_do_not_wait_for_each_other():
-    run = Simulation(limits.always_refusing(*range(40, 45), wait=20), low=True).map(405, 1)
+    run = Simulation(limits.always_refusing(*range(40, 45), wait=20)).map(405, 1)
     assert run.seconds < 400 * 0.05 + 4
 
 
@@ -198,7 +203,7 @@ def test_frequent_refusals_at_random_are_not_learned_as_a_rate(share, seed, hint
 @with_and_without_hints
 @pytest.mark.parametrize("seed", range(4))
 def test_refusals_at_random_do_not_ratchet_the_rate_down(seed, hints):
-    run = Simulation(limits.at_random(0.35, 1, seed), 0.5, hints=hints, low=True, spread=0.3)
+    run = Simulation(limits.at_random(0.35, 1, seed), 0.5, hints=hints, spread=0.3)
     assert run.map(300).seconds < 120
 
 
@@ -213,7 +218,7 @@ def test_a_limit_is_still_found_among_refusals_at_random(hints):
 def test_nobody_waits_before_the_first_refusal():
     pacer = Pacer()
     assert len([sent(pacer, 5) for _ in range(1000)]) == 1000
-    assert pacer.opens_at < 5
+    assert next_slot(pacer) < 5
 
 
 def test_two_refusals_hold_no_other_call():
@@ -236,7 +241,7 @@ def test_a_call_that_has_sent_nothing_is_still_on_its_first_attempt():
     pacer = Pacer()
     for _ in range(3):
         refuse(sent(pacer, 5, before=Turn(pacer, 5, lambda: None, None)), 5, 20)
-    assert pacer.opens_at > 5
+    assert next_slot(pacer) > 5
 
 
 def test_during_a_pause_one_call_at_a_time_goes_as_a_test():
@@ -261,7 +266,7 @@ def test_without_a_hint_calls_that_hardly_back_off_hardly_pause(initial, retryin
     pacer = Pacer()
     for _ in range(3):
         sent(pacer, 0).refused(0, None, Policy(backoff_initial=initial), retrying=retrying)
-    assert pacer.opens_at < 0.05
+    assert next_slot(pacer) < 0.05
 
 
 def test_a_hint_spares_tests_of_a_limit_that_has_held():
@@ -285,7 +290,7 @@ def test_a_request_that_was_overtaken_still_shows_a_cap():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_retries_soon_find_that_a_window_has_opened(seed):
-    run = Simulation(Window(15, 60), 2, hints=False, low=True, spread=0.5, trip=0.05, seed=seed)
+    run = Simulation(Window(15, 60), 2, hints=False, spread=0.5, trip=0.05, seed=seed)
     assert run.map(75, 8).seconds < 280
 
 
@@ -301,6 +306,37 @@ def test_a_turn_is_let_go_in_time_whatever_was_inferred(limited):
     assert turn.wait(0.25) == 0
 
 
+def test_a_call_that_was_itself_refused_keeps_to_the_pause():
+    refused = refuse(sent(Pacer(), 0), 0, 1)
+    assert Turn(paused(), 0.125, lambda: None, refused, go_by=0.125).wait(0.125) > 0
+
+
+@with_and_without_hints
+def test_an_overloaded_site_sends_each_call_and_is_refused_about_once_for_each_failure(hints):
+    run = Simulation(Bucket(5), 0.5, hints=hints).site(10, 60, total_timeout=10)
+    assert all(call.sent for call in run.calls)
+    assert len(run.answers) > 5 * 60
+    assert run.refusals < 1.25 * run.failures
+
+
+def test_a_first_refusal_holds_new_calls_until_those_on_their_way_could_be_refused():
+    pacer = Pacer()
+    refused, on_its_way = sent(pacer, 0), sent(pacer, 0)
+    refuse(refused, 0.01, 20)
+    waiting = queued(pacer, 0.02)
+    assert waiting.wait(0.04) == 0
+    on_its_way.leave()
+
+
+def test_six_refusals_in_a_row_earn_a_longer_pause_than_five():
+    pacer = Pacer()
+    for _ in range(5):
+        refuse(sent(pacer, now := max(next_slot(pacer), 0)), now, 20)
+    assert next_slot(pacer) - now < 0.5
+    refuse(sent(pacer, now := next_slot(pacer)), now, 20)
+    assert next_slot(pacer) - now == pytest.approx(1)
+
+
 def test_an_answer_wakes_the_first_in_line():
     (pacer, in_flight), woken = capped_at_two(), threading.Event()
     waiting = queued(pacer, 0.2, wake=woken.set)
@@ -310,7 +346,7 @@ def test_an_answer_wakes_the_first_in_line():
 
 
 def test_a_limit_that_nobody_waits_for_is_forgotten():
-    pacer = Simulation(Bucket(2)).threads(100).pacer
+    pacer = Simulation(Bucket(2)).threads(100).known.pacer
     assert len([sent(pacer, 100) for _ in range(50)]) == 50
 
 
@@ -318,9 +354,9 @@ def test_a_quiet_client_is_not_taken_for_a_low_limit():
     run = Simulation(limits.unlimited)
     for run.now in 1000, 2000, 3000:
         for _ in range(3):
-            sent(run.pacer, run.now).answered(run.now)
+            sent(run.known.pacer, run.now).answered(run.now)
         for _ in range(3):
-            refuse(sent(run.pacer, run.now), run.now, 1)
+            refuse(sent(run.known.pacer, run.now), run.now, 1)
     assert run.threads(160).seconds < 3000 + 3
 
 
@@ -370,7 +406,7 @@ def interrupted_runs(interrupt):
     """Meet a cap and a rate again and again, with `interrupt` run at the pacer's next line."""
 
     def trace(frame, event, argument):
-        if "llmretry/_memory" not in frame.f_code.co_filename:
+        if not frame.f_code.co_filename.endswith("pacer.py"):
             return None
         if event == "line" and next(lines) == chosen:
             interrupt(run)
@@ -393,7 +429,7 @@ def interrupted_runs(interrupt):
 
 def assert_works(run):
     after = Simulation(limits.unlimited)
-    after.pacer, after.now = run.pacer, run.now
+    after.known.pacer, after.now = run.known.pacer, run.now
     assert after.threads(8, 4).seconds < run.now + 15
 
 
@@ -407,7 +443,10 @@ def test_ctrl_c_in_the_middle_of_a_method_leaves_it_working():
 
 def test_a_turn_can_be_left_by_another_thread_in_the_middle_of_a_method():
     def cancel(run):
-        for turn in [*run.pacer._pace.queue, Turn(run.pacer, run.now, lambda: None, None)]:
+        for turn in [
+            *run.known.pacer._pace.queue,
+            Turn(run.known.pacer, run.now, lambda: None, None),
+        ]:
             thread = threading.Thread(target=turn.leave, daemon=True)
             thread.start()
             thread.join(PATIENCE)
@@ -456,7 +495,7 @@ def test_other_prompts_are_answered_while_a_refused_one_waits_out_its_hint(serve
 def test_a_shared_pause_shows_as_waiting_and_is_not_start_time(serve):
     provider, events = serve("Hi"), []
     client = provider.client(start_timeout=0.6, on_event=events.append)
-    pacer = client._models[0].memory.pacer
+    pacer = client._models[0].known.pacer
     for _ in range(3):
         refuse(sent(pacer, clock.now()), clock.now() + 0.5, 20)
     reply = client.complete("Hi")
@@ -485,7 +524,7 @@ def test_a_call_that_is_cancelled_in_the_queue_does_not_strand_those_behind(serv
 
     provider, token = serve("Hi"), llmretry.CancelToken()
     client = provider.client()
-    pace = client._models[0].memory.pacer._pace
+    pace = client._models[0].known.pacer._pace
     limits.pause(client, 1000)
     with ThreadPoolExecutor(2) as pool:
         cancelled, patient = join_queue("cancelled", token), join_queue("patient")
@@ -498,7 +537,7 @@ def test_a_call_that_is_cancelled_in_the_queue_does_not_strand_those_behind(serv
 
 
 def has_paused(client):
-    return client._models[0].memory.pacer.opens_at > -math.inf
+    return next_slot(client._models[0].known.pacer) > -math.inf
 
 
 def test_a_flex_tier_without_capacity_holds_no_other_call(serve):
