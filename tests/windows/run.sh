@@ -42,6 +42,7 @@ uv pip install --quiet --python-platform windows --python-version $version --onl
 
 export WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;mshtml='
 export WINEPATH=Z:$python/Library/bin PYTHONPATH=Z:$PWD PYTHONPYCACHEPREFIX=Z:$folder/bytecode
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts would compile everything again
 trap 'wineserver --kill' EXIT
 # Under Wine, Python starts only if its standard streams are pipes.
 true | wine "$python/python.exe" -m pytest -p no:cacheprovider "$@" 2>&1 | cat
