@@ -135,7 +135,8 @@ def test_a_strangers_file_is_refused_untouched(job, content):
 
 def test_the_output_may_not_be_the_input(job):
     job.write("a")
-    job.output.symlink_to(job.source)
+    link_to = job.output.hardlink_to if sys.platform == "win32" else job.output.symlink_to
+    link_to(job.source)
     with pytest.raises(llmretry.ConfigError, match="same file"):
         job.run()
 
@@ -225,7 +226,9 @@ def test_a_second_run_leaves_at_once_and_sigterm_stops_the_first(job):
     said, code = job.command()
     assert ("Another run" in said, code) == (True, 75)
     first.terminate()
-    assert ("1 of 2 not done" in first.communicate()[0], first.returncode) == (True, 130)
+    said = first.communicate()[0]
+    if sys.platform != "win32":  # where that is a kill
+        assert ("1 of 2 not done" in said, first.returncode) == (True, 130)
     assert request.hung_up.wait(10)
     assert (job.answers(), job.failed.exists()) == ({"a": "to a"}, False)
 

@@ -158,6 +158,7 @@ def test_a_typed_answer_that_was_cut_is_counted_and_redone_by_a_higher_limit(job
     assert job.run(output=list[int], max_tokens=99) == ["b"]
 
 
+@pytest.mark.posix
 def test_what_is_set_aside_is_as_private_as_the_output(job):
     job.write("a")
     job.run()
@@ -352,6 +353,7 @@ def test_a_child_that_was_forked_during_a_run_does_not_keep_its_lock(job):
         child.join()
 
 
+@pytest.mark.posix
 def test_a_failures_file_that_comes_back_is_as_private_as_the_output(job):
     job.write("a")
     job.output.touch(0o600)

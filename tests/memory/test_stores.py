@@ -25,8 +25,6 @@ from ..forking import forks, in_child
 from ..hosts.processes import run_python
 from ..support import PATIENCE, eventually, raw_server, wait_for_hang_up
 
-posix = pytest.mark.skipif(os.name != "posix", reason="it needs signals, forks or file modes")
-
 
 @pytest.fixture(autouse=True)
 def _new_minds(monkeypatch):
@@ -104,7 +102,7 @@ def test_no_key_or_prompt_reaches_the_store_or_the_logs(serve, place, patient, r
     assert "hunter2" not in caplog.text + str(stored) + repr(client)
 
 
-@posix
+@pytest.mark.posix
 def test_the_directory_is_private_even_inside_an_open_one(serve, tmp_path, patient):
     (tmp_path / PREFIX).mkdir()
     (tmp_path / PREFIX).chmod(0o777)
@@ -114,7 +112,7 @@ def test_the_directory_is_private_even_inside_an_open_one(serve, tmp_path, patie
     assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [0o700] * 3
 
 
-@posix
+@pytest.mark.posix
 def test_a_link_in_place_of_our_folder_is_not_followed(serve, tmp_path, caplog):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / PREFIX).symlink_to(tmp_path / "elsewhere")
@@ -153,7 +151,6 @@ def test_a_wrong_memory_is_refused_without_its_password(given):
     assert "hunter2" not in str(caught.value) and caught.value.__context__ is None
 
 
-@posix
 @forks
 def test_forked_workers_share_one_ledger(serve, place, patient):
     client = serve("Hi").client(memory=place, requests_per_minute=1000)
@@ -209,7 +206,8 @@ def a_stopped_lock_holder(folder):
     with subprocess.Popen([sys.executable, "-uc", code], **pipes) as holder:
         try:
             holder.stdout.readline()
-            holder.send_signal(signal.SIGSTOP)
+            if sys.platform != "win32":  # where it just waits for its input
+                holder.send_signal(signal.SIGSTOP)
             yield
         finally:
             holder.kill()
@@ -268,14 +266,20 @@ def goes_on_alone_and_rejoins(client, fault, caplog, monkeypatch):
     assert row["limits"]
 
 
-@posix
-@pytest.mark.parametrize("fault", [a_file_in_its_place, a_full_disk, a_stopped_lock_holder])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        a_file_in_its_place,
+        pytest.param(a_full_disk, marks=pytest.mark.posix),
+        a_stopped_lock_holder,
+    ],
+)
 def test_a_directory_that_fails(serve, tmp_path, fault, caplog, monkeypatch):
     client = serve("Hi").client(memory=tmp_path, requests_per_minute=10_000)
     goes_on_alone_and_rejoins(client, fault(tmp_path), caplog, monkeypatch)
 
 
-@posix
+@pytest.mark.posix
 @pytest.mark.parametrize("fault", [mute, refusing, full, read_only])
 def test_a_redis_that_fails(serve, redis_server, fault, caplog, monkeypatch):
     client = serve("Hi").client(memory=redis_server.url, requests_per_minute=10_000)

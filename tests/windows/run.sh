@@ -35,6 +35,7 @@ from configparser import ConfigParser
 (setup := ConfigParser()).read("setup.cfg")
 extras = setup["options.extras_require"]
 print(setup["options"]["install_requires"], "pandas", "vcrpy", sep="\n")
+print("numpy<2")  # later ones call functions that Wine 8 lacks
 print(*(extras[name] for name in ("test", "aws", "google", "prices", "sdk")))
 PYTHON
 uv pip install --quiet --python-platform windows --python-version $version --only-binary :all: \

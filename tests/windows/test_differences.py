@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 
@@ -83,6 +84,32 @@ def test_a_table_that_is_open_in_a_spreadsheet_is_named_and_costs_no_answer(job,
     assert "close it there and run again" in said
     assert job.command("--table", table)[1] == 0
     assert ("to a" in table.read_text("utf-8-sig"), len(job.provider.requests)) == (True, 1)
+
+
+def test_processes_that_write_to_one_directory_at_once_lose_no_call(serve, tmp_path):
+    provider = serve("Hi")
+    code = f"""
+        import sys, llmretry
+        from llmretry._memory import memory
+        memory.store_at.__defaults__ = (60,)  # a busy machine is not a store that fails
+        client = llmretry.Client(
+            "vllm:m", base_url={provider.url!r}, memory=sys.argv[1], requests_per_minute=1000
+        )
+        print(flush=True)
+        input()
+        for _ in range(10):
+            client.complete("Hi")
+        print(*(each.booked for each in client._models[0].known.ledger.value.buckets.values()))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code), tmp_path]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    workers = [subprocess.Popen(command, bufsize=0, **pipes) for _ in range(3)]
+    for worker in workers:
+        worker.stdout.readline()
+    for worker in workers:
+        worker.stdin.write(b"\n")
+    counts, warnings = zip(*(worker.communicate() for worker in workers), strict=True)
+    assert (max(map(float, counts)), set(warnings)) == (30, {b""})
 
 
 def test_text_outside_the_code_page_passes_through_the_command(serve, tmp_path):
