@@ -6,7 +6,7 @@ from configparser import ConfigParser
 setup = ConfigParser()
 setup.read("setup.cfg")
 extras = setup["options.extras_require"]
-declared = setup["options"]["install_requires"], extras["aws"], extras["google"]
+declared = setup["options"]["install_requires"], *map(extras.get, ["aws", "google", "redis"])
 for requirement in "".join(declared).strip().splitlines():
     floor = re.match(r"([\w.-]+).*>=\s*([\w.]+)", requirement)
     if not floor:

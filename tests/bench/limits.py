@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import llmretry
 from llmretry.testing import Pause, ScriptedProvider, Status
@@ -15,6 +16,7 @@ from .. import limits
 from ..limits import Bucket, Concurrency, Strays, Window
 from . import results
 from .measure import isolate
+from .processes import side_by_side
 
 THREADS, LATENCY = 16, 0.05
 #: Each limit, how many prompts meet it, and the least seconds in which the last can be answered.
@@ -109,23 +111,24 @@ def main():
     arguments = parser.parse_args()
     isolate()
     logging.getLogger("llmretry").setLevel(logging.ERROR)
-    rows = [("Limit", "Prompts", "Least time", "With Retry-After", "Without")]
-    line = "{:32}{:>8}{:>12}  {:24}{}".format
-    print(line(*rows[0]))
-    for title, (limit, prompts, least) in LIMITS.items():
-        left_behind = LEFT_BEHIND.get(title, 0)
-        runs = [run(limit(), prompts, left_behind, hints=hints) for hints in (True, False)]
-        rows.append((title, prompts, f"{least} s", *runs))
-        print(line(*rows[-1]), flush=True)
+    # Those that mostly wait run side by side. The others need the processor, and take turns.
+    works = {
+        (title, hints): partial(run, limit(), prompts, LEFT_BEHIND.get(title, 0), hints=hints)
+        for title, (limit, prompts, _) in LIMITS.items()
+        for hints in (True, False)
+    }
+    slow = {key: work for key, work in works.items() if LIMITS[key[0]][2] > 10}
+    slow |= {title: partial(recover, *case) for title, case in STRAYS.items()}
+    cells = dict(zip(slow, side_by_side(slow.values(), len(slow)), strict=True))
+    cells |= {key: work() for key, work in works.items() if key not in slow}
 
+    rows = [("Limit", "Prompts", "Least time", "With Retry-After", "Without")]
+    for title, (_, prompts, least) in LIMITS.items():
+        rows.append((title, prompts, f"{least} s", cells[title, True], cells[title, False]))
     strays = [("Traffic", "Calls", "Failed", "Full speed after")]
-    line = "{:34}{:>6}{:>14}  {}".format
-    print(f"\n{line(*strays[0])}")
-    with ThreadPoolExecutor() as pool:  # these mostly wait, so they can run side by side
-        runs = {title: pool.submit(recover, *case) for title, case in STRAYS.items()}
-    for title, future in runs.items():
-        strays.append((title, *future.result()))
-        print(line(*strays[-1]))
+    strays += [(title, *cells[title]) for title in STRAYS]
+    print(*("{:32}{:>8}{:>12}  {:24}{}".format(*row) for row in rows), "", sep="\n")
+    print(*("{:34}{:>6}{:>14}  {}".format(*row) for row in strays), sep="\n")
     if arguments.save:
         results.save(limits=rows, strays=strays)
 

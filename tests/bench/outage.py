@@ -1,35 +1,31 @@
 """Outages and slow tails, through llmretry, the OpenAI SDK and LiteLLM's Router. Linux only."""
 
-import gc
-import json
-import multiprocessing
 import random
-import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from itertools import groupby, product
 from statistics import median
 from typing import NamedTuple
 
 import requests
 
-from llmretry.testing import Hang, Pause, Status
+from llmretry.testing import Cut, Hang, Pause, Status
 
-from ..hosts.processes import serving
-from ..hosts.sites import GUNICORN
+from ..memory.redis_server import RedisServer
 from . import results
-from .measure import ROOT, isolate
-from .models import Gate, Model, failures, for_seconds, in_parallel, percentile, timed
-from .routers import ROUTERS, keep_quiet_and_on_loopback
+from .models import Gate, Model, failures, for_seconds, in_parallel, percentile
+from .processes import gunicorn, side_by_side
+from .routers import ROUTERS, prepare_to_fork
 
 #: In seconds: an answer, the start window, an outage, and the longest wait for a return.
 ANSWER, WINDOW, OUTAGE, PATIENCE = 0.03, 1, 15, 35
-#: The same for the site: the manual's total deadline, the peers' timeout, and the run.
-SITE_TOTAL, SITE_WINDOW, SITE_SECONDS = 25, 10, 30
-CALLS, CALLERS, WORKERS = 1000, 8, 4
+#: For a site under gunicorn: its workers, a browser's rest, and how long the primary hangs.
+WORKERS, REST, SITE_OUTAGE = 8, 0.5, 60
+CALLS, CALLERS = 1000, 8
 
 
 def outage(name, fault, healthy_first=3):
@@ -37,7 +33,8 @@ def outage(name, fault, healthy_first=3):
     is_out = threading.Event()
     primary = Model("primary", lambda: ANSWER, lambda: is_out.is_set() and fault)
     gate = None if fault else Gate(primary)
-    ask = ROUTERS[name]([(gate or primary).url, Model("fallback", lambda: ANSWER).url], WINDOW)
+    fallback = Model("fallback", lambda: ANSWER)
+    ask = ROUTERS[name]([(gate or primary).url, fallback.url], WINDOW)
     before = list(for_seconds(ask, healthy_first))
     begin, end = (gate.shut, gate.open) if gate else (is_out.set, is_out.clear)
     begin()
@@ -53,30 +50,43 @@ def outage(name, fault, healthy_first=3):
     usual = median(result.seconds for result in before + calls + after)
     lost = max(sum(result.seconds - usual for result in calls if result.began < over), 0)
     returned = f"back in {back:.1f} s" if calls[-1].by == "primary" else "not back"
-    return f"{lost:.2f} s lost, {returned}{_failed(before + calls + after)}"
+    calls = before + calls + after
+    return f"{lost:.2f} s lost, {returned}, {_extra(calls, primary, fallback)}{_failed(calls)}"
 
 
-def site(name):
-    urls = [Model("primary", lambda: ANSWER, Hang).url, Model("fallback", lambda: ANSWER).url]
-    listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    command = [
-        *(sys.executable, "-m", *GUNICORN.format(fd=listener.fileno(), workers=WORKERS).split()),
-        *("--preload", "--log-level=critical", f"--chdir={ROOT}", "tests.bench.outage_app:app"),
-    ]
+def site(name, window=None, total=None, recycled=False):
+    """With `recycled`, a worker is replaced after 20 requests, and all share a Redis."""
+    primary, fallback = Model("primary", lambda: ANSWER, Hang), Model("fallback", lambda: ANSWER)
+    settings = {"workers": WORKERS, "max_requests": 20 * recycled, "loglevel": "critical"}
 
     def ask():
-        response = requests.get(f"{url}/ask", timeout=2 * SITE_SECONDS)
+        response = requests.get(f"{url}/ask", timeout=2 * SITE_OUTAGE)
         response.raise_for_status()
         return response.text
 
-    environment = {"ROUTER": json.dumps([name, urls, SITE_WINDOW, SITE_TOTAL])}
-    with serving(command, listener, environment), ThreadPoolExecutor(WORKERS) as pool:
-        requests.get(url, timeout=60).raise_for_status()
-        browsers = pool.map(list, [for_seconds(ask, SITE_SECONDS) for _ in range(WORKERS)])
-        calls = [result for browser in browsers for result in browser]
-    longest = max(result.seconds for result in calls)
-    return f"{failures(calls)} of {len(calls)} failed, longest {longest:.1f} s"
+    with RedisServer() if recycled else nullcontext() as redis:
+        make = partial(
+            ROUTERS[name], [primary.url, fallback.url], window, total, redis and redis.url
+        )
+        with gunicorn(make, **settings) as url, ThreadPoolExecutor(WORKERS) as pool:
+            requests.get(url, timeout=60).raise_for_status()
+            browsers = pool.map(list, [for_seconds(ask, SITE_OUTAGE, REST) for _ in range(WORKERS)])
+            calls = [result for browser in browsers for result in browser]
+    lost, longest = sum(c.seconds - ANSWER for c in calls), max(c.seconds for c in calls)
+    return (
+        f"{lost:.0f} s lost, longest {longest:.1f} s, {_extra(calls, primary, fallback)}, "
+        f"{failures(calls)} of {len(calls)} failed"
+    )
+
+
+def broken_streams(name, share):
+    """The caller has been given a part of each answer that breaks."""
+    rng, broken = random.Random(1), ["half", Pause(ANSWER), Cut()]
+    primary = Model("primary", lambda: ANSWER, lambda: rng.random() < share and broken)
+    fallback = Model("fallback", lambda: ANSWER)
+    calls = list(for_seconds(ROUTERS[name]([primary.url, fallback.url], WINDOW), 2 * OUTAGE))
+    whole = sum(result.by in ("primary", "fallback") for result in calls)
+    return f"{len(calls) - whole} of {len(calls)} failed, {_by_primary(calls)}"
 
 
 def tail(name, slowdown=1):
@@ -99,10 +109,20 @@ def tail(name, slowdown=1):
 def stray_errors(name):
     rng = random.Random(1)
     primary = Model("primary", lambda: ANSWER, lambda: rng.random() < 0.02 and Status(503))
-    ask = ROUTERS[name]([primary.url, Model("fallback", lambda: ANSWER).url], WINDOW)
+    fallback = Model("fallback", lambda: ANSWER)
+    ask = ROUTERS[name]([primary.url, fallback.url], WINDOW)
     calls = in_parallel(ask, CALLS, CALLERS // 2)
-    share = sum(result.by == "primary" for result in calls) / len(calls)
-    return f"{share:.1%} by the primary{_failed(calls)}"
+    return f"{_by_primary(calls)}, {_extra(calls, primary, fallback)}{_failed(calls)}"
+
+
+def _by_primary(calls):
+    return f"{sum(result.by == 'primary' for result in calls) / len(calls):.1%} by the primary"
+
+
+def _extra(calls, *models):
+    """Requests beyond one for each call that was answered."""
+    sent = sum(len(model.requests) for model in models)
+    return f"{sent - len(calls) + failures(calls)} extra"
 
 
 def _failed(calls):
@@ -114,34 +134,43 @@ class Scenario(NamedTuple):
     #: Takes a library's name, and returns its cell of the table.
     run: Callable
     target: str
-    #: How many libraries can run at once without slowing each other.
-    at_once: int = len(ROUTERS)
+    #: Neighbours with the same batch run side by side, at most `at_once` cells at a time.
+    batch: int
+    at_once: int = 20
 
 
 # A heartbeat resets the peers' timeouts, so these streams end when the outage would have.
 _BEATS = [Pause(OUTAGE, heartbeat=0.2), "primary"]
 _SOON = "under 1.5 s lost, back within 5 s, none failed"
 SCENARIOS = {
-    "hang": Scenario("A hang", partial(outage, fault=Hang()), _SOON),
+    "hang": Scenario("A hang", partial(outage, fault=Hang()), _SOON, 1),
     "cold": Scenario(
-        "A hang from the first call", partial(outage, fault=Hang(), healthy_first=0), _SOON
+        "A hang from the first call", partial(outage, fault=Hang(), healthy_first=0), _SOON, 1
     ),
-    "heartbeats": Scenario("Only heartbeats", partial(outage, fault=_BEATS), _SOON),
-    "503": Scenario("503s", partial(outage, fault=Status(503)), _SOON),
-    "refused": Scenario("Refused connections", partial(outage, fault=None), _SOON),
-    "site": Scenario("A hang, under gunicorn", site, "none failed"),
-    "tail": Scenario("A slow tail", tail, "a quarter of the SDK's p99, for 10% more", 2),
+    "heartbeats": Scenario("Only heartbeats", partial(outage, fault=_BEATS), _SOON, 1),
+    "503": Scenario("503s", partial(outage, fault=Status(503)), _SOON, 2),
+    "refused": Scenario("Refused connections", partial(outage, fault=None), _SOON, 2),
+    "broken": Scenario(
+        "30% of streams break", partial(broken_streams, share=0.3), "a tenth failed", 3
+    ),
+    "seldom": Scenario(
+        "1% of streams break", partial(broken_streams, share=0.01), "the primary keeps them", 3
+    ),
+    "defaults": Scenario(
+        "A hang under gunicorn, at the defaults", site, "none failed, longest about 15 s", 4
+    ),
+    "recycled": Scenario(
+        "A hang under gunicorn, with recycled workers and Redis",
+        partial(site, window=5, recycled=True),
+        "a quarter of the Router's time, for about as few requests",
+        4,
+    ),
+    "tail": Scenario("A slow tail", tail, "a quarter of the SDK's p99, for 10% more", 5, 2),
     "slower": Scenario(
-        "The same, three times slower", partial(tail, slowdown=3), "none failed, 10% more"
+        "The same, three times slower", partial(tail, slowdown=3), "none failed, 10% more", 6
     ),
-    "strays": Scenario("2% of calls get a 503", stray_errors, "95% by the primary", 2),
+    "strays": Scenario("2% of calls get a 503", stray_errors, "95% by the primary", 7, 3),
 }
-
-
-def _measure(scenario, name):
-    with Model("primary", lambda: 0) as model:  # a library's first call imports more of it
-        assert timed(ROUTERS[name]([model.url], 60)).by == "primary"
-    return SCENARIOS[scenario].run(name)
 
 
 def main():
@@ -151,21 +180,17 @@ def main():
     if arguments.only and arguments.save:
         parser.error("--save needs every library")
     names = [arguments.only] if arguments.only else list(ROUTERS)
-    isolate()
-    keep_quiet_and_on_loopback()
-    for name in names:  # imported once here, and not in each process while another is measuring
-        with Model("primary", lambda: 0) as model:
-            ROUTERS[name]([model.url], 60)
-    gc.freeze()
+    prepare_to_fork(names)
     rows = [["Trouble", *names]]
-    for key in arguments.names:
-        scenario = SCENARIOS[key]
-        with multiprocessing.get_context("fork").Pool(scenario.at_once, maxtasksperchild=1) as pool:
-            cells = pool.map(partial(_measure, key), names, chunksize=1)
-        print(f"{scenario.title} (target: {scenario.target})")
-        for name, cell in zip(names, cells, strict=True):
-            print(f"  {name:24}{cell}", flush=True)
-        rows.append([scenario.title, *cells])
+    for _, batch in groupby(map(SCENARIOS.get, arguments.names), lambda each: each.batch):
+        scenarios = list(batch)
+        works = [partial(each.run, name) for each, name in product(scenarios, names)]
+        cells = iter(side_by_side(works, scenarios[0].at_once))
+        for scenario in scenarios:
+            rows.append([scenario.title, *(next(cells) for _ in names)])
+            print(f"{scenario.title} (target: {scenario.target})")
+            for name, cell in zip(names, rows[-1][1:], strict=True):
+                print(f"  {name:24}{cell}", flush=True)
     if arguments.save:
         results.save(outage=rows)
 

@@ -9,8 +9,9 @@ from email.utils import format_datetime
 class Refilling:
     """A bucket that refills steadily."""
 
-    def __init__(self, size, window=60):
-        self.size, self.window, self.level, self.at = size, window, size, 0
+    def __init__(self, size, window=60, level=None):
+        self.size, self.window, self.at = size, window, 0
+        self.level = self.first_level = size if level is None else level
 
     def left(self, now):
         gained, self.at = (now - self.at) * self.size / self.window, now

@@ -154,8 +154,7 @@ def test_low_priority_ends_in_time_for_the_call_to_be_answered():
 
 def spent(size, window=60, **options):
     """A world whose client has just seen the limit of its first model run out."""
-    bucket = Refilling(size, window)
-    bucket.level = 1
+    bucket = Refilling(size, window, level=1)
     return LimitedWorld(a=Quota(requests=bucket), **options), bucket
 
 
@@ -218,7 +217,7 @@ def test_a_limit_that_the_server_no_longer_states_is_forgotten():
 
 
 @pytest.mark.parametrize("low", [False, True])
-@pytest.mark.parametrize("known", ["told", "declared"])
+@pytest.mark.parametrize("known", ["told", "declared", "inferred"])
 def test_three_replicas_give_nearly_three_times_one_limit(known, low):
     def answered(names):
         tells = "openai" if known == "told" else None

@@ -1,0 +1,275 @@
+"""Many processes on one key, through llmretry, the OpenAI SDK and LiteLLM's Router. Linux only."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import product
+
+import llmretry
+from llmretry.testing import Hang, Pause, ScriptedProvider, Status
+
+from ..memory.quotas import Quota, Refilling, prompt_size
+from ..memory.redis_server import RedisServer
+from ..support import chunk, sse
+from . import results
+from .models import Model, failures, for_seconds, timed
+from .processes import FORK, outcome, side_by_side, start, wait_for_the_others
+from .routers import ROUTERS, llmretry_client, prepare_to_fork
+
+LIBRARIES = "llmretry", "SDK", "Router"
+#: How long work goes on, and how long an answer takes.
+SECONDS, ANSWER = 60, 0.3
+TOKENS, OUTPUT = 400_000, 500
+
+
+class Provider(ScriptedProvider):
+    """It keeps to a `Quota`. A prompt's first word says who sent it."""
+
+    def __init__(self, tells="openai", **buckets):
+        buckets = buckets or {"tokens": Refilling(TOKENS)}
+        self.quota = Quota(tells, **{"requests": Refilling(1000), **buckets})
+        self._lock, self.began = threading.Lock(), time.monotonic()
+        super().__init__(self._script)
+
+    def now(self):
+        return time.monotonic() - self.began
+
+    def admit(self, tokens, who):
+        with self._lock:
+            return self.quota.admit(self.now(), tokens, who)
+
+    def _script(self, request):
+        tokens = len(request.prompt) // 4
+        is_accepted, hint, headers = self.admit(tokens, request.prompt.partition(" ")[0])
+        if not is_accepted:
+            return Status(429, headers=headers, retry_after=hint)
+        time.sleep(ANSWER)
+        with self._lock:
+            self.quota.charge_output(self.now(), OUTPUT)
+        usage = {"prompt_tokens": tokens, "completion_tokens": OUTPUT}
+        body = sse(chunk("Hi"), chunk(finish="stop") | {"usage": usage}, "[DONE]")
+        return Status(200, body, headers | {"Content-Type": "text/event-stream"})
+
+    def refused(self, who):
+        return f"{self.quota.refused[who] / self.quota.requests[who]:.1%} refused"
+
+    def used(self):
+        """Of what the limit that binds has allowed so far."""
+        name, bucket = list(self.quota.buckets.items())[-1]
+        accepted = self.quota.requests.total() - self.quota.refused.total()
+        spent = {"tokens": self.quota.tokens.total(), "output-tokens": accepted * OUTPUT}
+        allowed = bucket.first_level + bucket.size * self.now() / bucket.window
+        return f"{spent.get(name, accepted) / allowed:.0%} of the limit"
+
+
+def prompt_of(who, tokens):
+    return f"{who} " + "the " * tokens
+
+
+def mixed(who, seed):
+    rng = random.Random(seed)
+    return lambda: prompt_of(who, prompt_size(rng))
+
+
+class Crew:
+    """Processes that call one provider. They get ready first, and then start with its clock."""
+
+    def __init__(self, name, server, redis=None):
+        self._make, self._server = partial(ROUTERS[name], [server.url], redis=redis), server
+        self._ready, self._go, self._count = FORK.Semaphore(0), FORK.Event(), 0
+
+    def add(self, prompt, gap=0, delay=0):
+        """One more process, which makes one call after another. Returns its pipe."""
+
+        def work():
+            ask = self._make()
+            self._ready.release()
+            self._go.wait()
+            time.sleep(delay)
+            return list(for_seconds(lambda: ask(prompt()), SECONDS - delay, gap))
+
+        self._count += 1
+        return start(work)
+
+    def go(self):
+        for _ in range(self._count):
+            self._ready.acquire()
+        wait_for_the_others()
+        self._server.began = time.monotonic()
+        self._go.set()
+
+
+def job(name, url, prompts, threads):
+    """Yields whether each prompt was answered."""
+    if name == "llmretry":
+        for result in llmretry_client([url]).map(prompts, threads):
+            yield isinstance(result, llmretry.Reply)
+        return
+    ask, lock, prompts = ROUTERS[name]([url]), threading.Lock(), iter(prompts)
+
+    def take():
+        with lock:
+            return next(prompts, None)
+
+    def run(_):
+        return [timed(partial(ask, prompt)).by is not None for prompt in iter(take, None)]
+
+    with ThreadPoolExecutor(threads) as pool:
+        yield from (each for done in pool.map(run, range(threads)) for each in done)
+
+
+def calls_of(pipes):
+    return [call for pipe in pipes for call in outcome(pipe)]
+
+
+def failed(calls):
+    return f"{failures(calls)} of {len(calls)} failed"
+
+
+def workers(name, count=8, shared=True, stranger=0, provider=Provider):
+    """The workers start over two seconds. A `stranger` spends that share of the tokens."""
+    with RedisServer() as redis:
+        crew = Crew(name, server := provider(), redis.url if shared else None)
+        pipes = [crew.add(mixed("worker", n), delay=2 * n / count) for n in range(count)]
+        crew.go()
+        rng = random.Random(0)
+        while stranger and server.now() < SECONDS:
+            server.admit(tokens := prompt_size(rng), "stranger")
+            time.sleep(tokens * 60 / (stranger * TOKENS))
+        calls = calls_of(pipes)
+    return f"{server.refused('worker')}, {failed(calls)}, {server.used()}"
+
+
+def job_beside_site(name):
+    server = Provider()
+
+    def run_job():
+        prompt = mixed("job", 0)
+        prompts = iter(lambda: prompt() if server.now() < SECONDS else None, None)
+        return list(job(name, server.url, prompts, 16))
+
+    rng, crew = random.Random(1), Crew(name, server)
+    site = crew.add(lambda: prompt_of("site", prompt_size(rng) // 4), gap=0.7, delay=10)
+    crew.go()
+    rows, calls = outcome(start(run_job)), outcome(site)
+    return (
+        f"Job: {server.refused('job')}, {rows.count(False)} of {len(rows)} failed. "
+        f"Site: {server.quota.refused['site']} refused in {len(calls)} calls, "
+        f"longest {max(call.seconds for call in calls):.1f} s"
+    )
+
+
+def large_among_small(name):
+    with RedisServer() as redis:
+        crew = Crew(name, Provider(tokens=Refilling(TOKENS // 2)), redis.url)
+        small = [crew.add(partial(prompt_of, "small", 2000)) for _ in range(6)]
+        pipes = [crew.add(partial(prompt_of, "large", 20_000), gap=1, delay=20) for _ in range(2)]
+        crew.go()
+        large = calls_of(pipes)
+        calls_of(small)
+    return f"{failed(large)}, longest {max(call.seconds for call in large):.0f} s"
+
+
+def stray(name):
+    """A call begins each 0.4 s, and the tenth request is asked to wait for 20 s."""
+    answer = [Pause(0.05), "Hi"]
+    server = ScriptedProvider(*[answer] * 9, Status(429, retry_after=20), answer)
+    ask = ROUTERS[name]([server.url], 10, 10)
+    wait_for_the_others()
+    with ThreadPoolExecutor(100) as pool:
+        futures = [time.sleep(0.4) or pool.submit(timed, ask) for _ in range(100)]
+    calls = [future.result() for future in futures]
+    return f"{failed(calls)}, {sum(call.seconds > 2 for call in calls)} waited"
+
+
+def neighbours(name):
+    """Prompts 100 to 104 of 405 are always asked to wait for 20 s. It ends after 25 s."""
+    wait_for_the_others()
+    times, began = [], time.monotonic()
+
+    def script(request):
+        if 100 <= int(request.prompt) < 105:
+            return Status(429, retry_after=20)
+        times.append(time.monotonic() - began)
+        return [Pause(ANSWER), "Hi"]
+
+    def run():
+        with suppress(llmretry.LLMError):
+            list(job(name, url, map(str, range(405)), 8))
+
+    url = ScriptedProvider(script).url
+    threading.Thread(target=run, daemon=True).start()
+    while len(times) < 400 and time.monotonic() < began + 25:
+        time.sleep(0.1)
+    return f"{len(times)} of 400 others sent in {max(times, default=25):.0f} s"
+
+
+def known_hang(name):
+    """One process has met the hang. Then 16 more start, and each makes one call."""
+    primary, fallback = Model("primary", lambda: 0, Hang), Model("fallback", lambda: 0)
+    with RedisServer() as redis:
+
+        def call():
+            return timed(ROUTERS[name]([primary.url, fallback.url], 2, redis=redis.url))
+
+        outcome(start(call))
+        calls = [outcome(pipe) for pipe in [time.sleep(0.5) or start(call) for _ in range(16)]]
+    return f"{sum(call.seconds for call in calls):.1f} s in all, {failed(calls)}"
+
+
+_LITTLE = "2% refused, none failed, 90% of the limit"
+#: Each row's title, what gives a library's cell, and the target.
+SCENARIOS = {
+    "workers": ("Eight workers", workers, _LITTLE),
+    "job": ("A job beside a site, sharing only the key", job_beside_site, "1% refused; none"),
+    "large": ("Large prompts among small ones", large_among_small, "none failed"),
+    "stray": ("One stray 429 that asks for 20 s", stray, "only that call is held"),
+    "neighbours": ("Five neighbouring prompts are always refused", neighbours, "all, in 15 s"),
+    "apart": ("Eight workers that share only the key", partial(workers, shared=False), _LITTLE),
+    "stranger": ("A stranger spends half of the key", partial(workers, stranger=0.5), _LITTLE),
+    "output": (
+        "A limit on output tokens",
+        partial(
+            workers, provider=lambda: Provider("anthropic", output_tokens=Refilling(100 * OUTPUT))
+        ),
+        _LITTLE,
+    ),
+    "daily": (
+        "20,000 requests a day, with 100 left",
+        partial(workers, provider=lambda: Provider(requests=Refilling(20_000, 86_400, 100))),
+        _LITTLE,
+    ),
+    "many": ("64 workers", partial(workers, count=64), _LITTLE),
+    "hang": ("16 processes start during a known hang", known_hang, "under 1 s"),
+}
+# These start so many processes that they would slow the others.
+_ALONE = "many", "hang"
+
+
+def main():
+    parser = results.parser_for(__doc__, SCENARIOS, protocols=False)
+    parser.add_argument("--only", choices=LIBRARIES, help="run one library alone")
+    arguments = results.parse(parser, SCENARIOS)
+    if arguments.only and arguments.save:
+        parser.error("--save needs every library")
+    names = [arguments.only] if arguments.only else LIBRARIES
+    prepare_to_fork(names)
+    rows = [["Work", *names]]
+    together = [key for key in arguments.names if key not in _ALONE]
+    for keys in together, *([key] for key in arguments.names if key in _ALONE):
+        works = [partial(SCENARIOS[key][1], name) for key, name in product(keys, names)]
+        cells = iter(side_by_side(works, len(works)))
+        for title, _, target in map(SCENARIOS.get, keys):
+            rows.append([title, *(next(cells) for _ in names)])
+            print(f"{title} (target: {target})")
+            for name, cell in zip(names, rows[-1][1:], strict=True):
+                print(f"  {name:12}{cell}", flush=True)
+    if arguments.save:
+        results.save(one_key=rows)
+
+
+if __name__ == "__main__":
+    main()
