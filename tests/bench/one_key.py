@@ -4,7 +4,6 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -57,11 +56,11 @@ class Provider(ScriptedProvider):
         return f"{self.quota.refused[who] / self.quota.requests[who]:.1%} refused"
 
     def used(self):
-        """Of what the limit that binds has allowed so far."""
+        """Of what the limit that binds had allowed by the last request."""
         name, bucket = list(self.quota.buckets.items())[-1]
         accepted = self.quota.requests.total() - self.quota.refused.total()
         spent = {"tokens": self.quota.tokens.total(), "output-tokens": accepted * OUTPUT}
-        allowed = bucket.first_level + bucket.size * self.now() / bucket.window
+        allowed = bucket.first_level + bucket.size * bucket.at / bucket.window
         return f"{spent.get(name, accepted) / allowed:.0%} of the limit"
 
 
@@ -84,15 +83,21 @@ class Crew:
     def add(self, prompt, gap=0, delay=0):
         """One more process, which makes one call after another. Returns its pipe."""
 
-        def work():
-            ask = self._make()
-            self._ready.release()
-            self._go.wait()
+        def work(ask):
             time.sleep(delay)
             return list(for_seconds(lambda: ask(prompt()), SECONDS - delay, gap))
 
+        return self.add_process(self._make, work)
+
+    def add_process(self, get_ready, work):
+        def run():
+            tool = get_ready()
+            self._ready.release()
+            self._go.wait()
+            return work(tool)
+
         self._count += 1
-        return start(work)
+        return start(run)
 
     def go(self):
         for _ in range(self._count):
@@ -102,23 +107,26 @@ class Crew:
         self._go.set()
 
 
-def job(name, url, prompts, threads):
-    """Yields whether each prompt was answered."""
+def mapper(name, url, threads):
+    """A function that sends many prompts, and says of each whether it was answered."""
     if name == "llmretry":
-        for result in llmretry_client([url]).map(prompts, threads):
-            yield isinstance(result, llmretry.Reply)
-        return
-    ask, lock, prompts = ROUTERS[name]([url]), threading.Lock(), iter(prompts)
+        client = llmretry_client([url])
+        return lambda prompts: [type(r) is llmretry.Reply for r in client.map(prompts, threads)]
+    ask, lock = ROUTERS[name]([url]), threading.Lock()
 
-    def take():
+    def take(prompts):
         with lock:
             return next(prompts, None)
 
-    def run(_):
-        return [timed(partial(ask, prompt)).by is not None for prompt in iter(take, None)]
+    def run(prompts):
+        mine = iter(partial(take, prompts), None)
+        return [timed(partial(ask, prompt)).by is not None for prompt in mine]
 
-    with ThreadPoolExecutor(threads) as pool:
-        yield from (each for done in pool.map(run, range(threads)) for each in done)
+    def send(prompts):
+        with ThreadPoolExecutor(threads) as pool:
+            return [each for done in pool.map(run, [prompts] * threads) for each in done]
+
+    return send
 
 
 def calls_of(pipes):
@@ -146,15 +154,15 @@ def workers(name, count=8, shared=True, stranger=0, provider=Provider):
 def job_beside_site(name):
     server = Provider()
 
-    def run_job():
-        prompt = mixed("job", 0)
-        prompts = iter(lambda: prompt() if server.now() < SECONDS else None, None)
-        return list(job(name, server.url, prompts, 16))
+    def run_job(send):
+        prompt, end = mixed("job", 0), time.monotonic() + SECONDS
+        return send(iter(lambda: prompt() if time.monotonic() < end else None, None))
 
     rng, crew = random.Random(1), Crew(name, server)
     site = crew.add(lambda: prompt_of("site", prompt_size(rng) // 4), gap=0.7, delay=10)
+    job = crew.add_process(partial(mapper, name, server.url, 16), run_job)
     crew.go()
-    rows, calls = outcome(start(run_job)), outcome(site)
+    rows, calls = outcome(job), outcome(site)
     return (
         f"Job: {server.refused('job')}, {rows.count(False)} of {len(rows)} failed. "
         f"Site: {server.quota.refused['site']} refused in {len(calls)} calls, "
@@ -187,8 +195,7 @@ def stray(name):
 
 def neighbours(name):
     """Prompts 100 to 104 of 405 are always asked to wait for 20 s. It ends after 25 s."""
-    wait_for_the_others()
-    times, began = [], time.monotonic()
+    times = []
 
     def script(request):
         if 100 <= int(request.prompt) < 105:
@@ -196,12 +203,10 @@ def neighbours(name):
         times.append(time.monotonic() - began)
         return [Pause(ANSWER), "Hi"]
 
-    def run():
-        with suppress(llmretry.LLMError):
-            list(job(name, url, map(str, range(405)), 8))
-
-    url = ScriptedProvider(script).url
-    threading.Thread(target=run, daemon=True).start()
+    send = mapper(name, ScriptedProvider(script).url, 8)
+    wait_for_the_others()
+    began = time.monotonic()
+    threading.Thread(target=send, args=[map(str, range(405))], daemon=True).start()
     while len(times) < 400 and time.monotonic() < began + 25:
         time.sleep(0.1)
     return f"{len(times)} of 400 others sent in {max(times, default=25):.0f} s"
