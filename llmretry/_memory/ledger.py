@@ -89,7 +89,8 @@ class Bucket(NamedTuple):
     def spare(self) -> float:
         """What calls leave in the bucket while it is short, for what they cannot foresee."""
         missing = self.missing - 1  # headers round down
-        return min(max(2 * missing, _JITTER * self.rate), _MOST_SPARE * self.size)
+        most = _MOST_SPARE * min(self.size, MINUTE * self.rate)  # a day's share would take hours
+        return min(max(2 * missing, _JITTER * self.rate), most)
 
     def refilled(self, now: float, refund: float = 0) -> "Bucket":
         id, size, window, booked, paid, missing, at, told_at, short_at = self

@@ -44,6 +44,15 @@ def test_bad_news_moves_the_whole_line_back():
     assert wait(told(ledger, sent, 0, now=5, sent=5), waiting, now=5) == 10
 
 
+@pytest.mark.parametrize("window", [60, 86_400])
+def test_a_call_waits_only_seconds_for_what_is_kept_spare_against_a_stranger(window):
+    def stated(remaining):
+        return {"requests": Stated(86_400, remaining, window, window)}
+
+    ledger, sent = Ledger().told(stated(50_000), {}, 0, 0, 1).book(Demand(0), 0, 1)
+    assert wait(*ledger.told(stated(1), sent, 0, 0, 1).book(Demand(0), 0, 2)) == 9
+
+
 def test_good_news_frees_only_what_its_own_request_had_booked():
     """Its count may not include a request that it overtook."""
     ledger, _ = ledger_with(6000).book(Demand(4000), 0, 1)
