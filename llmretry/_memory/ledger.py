@@ -204,9 +204,10 @@ class Ledger(NamedTuple):
             bucket = buckets.get(name) or Bucket(id, limit.size, MINUTE, 0, limit.remaining, 0, now)
             place = booking.get(name)
             place = place if place and bucket.holds(place) else None
-            # Requests overtake each other, so good news frees no more than this one had booked.
+            # Requests overtake each other, so good news frees no more than this one had booked,
+            # and what had seemed to be missing.
             # Output is counted only as it is made, so the headers cannot speak for what is booked.
-            freed = place.cost if place and "output" not in name else 0
+            freed = place.cost + bucket.missing if place and "output" not in name else 0
             buckets[name] = bucket.refilled(now).corrected(limit, place, freed, sent)
         return Ledger(buckets, *self[1:])
 

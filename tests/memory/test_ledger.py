@@ -60,6 +60,13 @@ def test_good_news_frees_only_what_its_own_request_had_booked():
     assert level(told(ledger, quick, 5900)) == 2000
 
 
+def test_what_only_seemed_to_be_missing_comes_back_with_the_next_response():
+    ledger, first = ledger_with(6000).book(Demand(100), 0, 1)
+    ledger, _ = ledger.book(Demand(4000), 0, 2)
+    ledger, last = told(ledger, first, 1900).book(Demand(100), 0, 3)  # the large one overtook it
+    assert (level(ledger), level(told(ledger, last, 1800))) == (-2200, 1800)
+
+
 def test_headers_that_come_late_do_not_undo_the_refill_since():
     ledger, booking = ledger_with(1000).book(Demand(1000), 0, 1)
     assert level(told(ledger, booking, 0, now=30)) == 3000

@@ -1,6 +1,7 @@
 """Records in Redis, for the processes of many machines. Times are kept on the server's clock."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,8 @@ local old = redis.call('MGET', KEYS[1])[1] or ''
 if string.sub(old, 1, 8) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2], 'EX', {LIFETIME}) end
 return old
 """
+# On a busy machine a few lost races can outlast our patience, though the server is well.
+_FEWEST_TRIES = 16
 
 
 class Redis:
@@ -49,16 +52,17 @@ class Redis:
         self, name: str, seen: Found, rewrite: Callable[[Found], bytes], now: float
     ) -> Found:
         give_up_at, ahead = clock.now() + self._patience, self._connect()
-        while True:
+        for tries in count(1):
             text = rewrite(seen)
             line = b"%.6f %s" % (now + ahead, text)
             version = checksum(line)
             old = self._run(_SWAP, 1, _PREFIX + name, seen.version, b"%s %s" % (version, line))
             if old[:8] == seen.version:
                 return Found(version, text, now)
-            if clock.now() > give_up_at:
-                raise TimeoutError("other processes kept writing first")
+            if tries >= _FEWEST_TRIES and clock.now() > give_up_at:
+                break
             seen = self._found(old)
+        raise TimeoutError("other processes kept writing first")
 
     def names(self) -> list[str]:
         keys = self._client.scan_iter(_PREFIX + "*", count=1000)
