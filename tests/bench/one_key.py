@@ -20,7 +20,7 @@ from .routers import ROUTERS, llmretry_client, prepare_to_fork
 
 LIBRARIES = "llmretry", "SDK", "Router"
 #: How long work goes on, and how long an answer takes.
-SECONDS, ANSWER = 60, 0.3
+SECONDS, ANSWER = 45, 0.3
 TOKENS, OUTPUT = 400_000, 500
 
 

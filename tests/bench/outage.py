@@ -136,7 +136,7 @@ class Scenario(NamedTuple):
     target: str
     #: Neighbours with the same batch run side by side, at most `at_once` cells at a time.
     batch: int
-    at_once: int = 20
+    at_once: int = 24
 
 
 # A heartbeat resets the peers' timeouts, so these streams end when the outage would have.
@@ -151,25 +151,25 @@ SCENARIOS = {
     "503": Scenario("503s", partial(outage, fault=Status(503)), _SOON, 2),
     "refused": Scenario("Refused connections", partial(outage, fault=None), _SOON, 2),
     "broken": Scenario(
-        "30% of streams break", partial(broken_streams, share=0.3), "a tenth failed", 3
+        "30% of streams break", partial(broken_streams, share=0.3), "a tenth failed", 2
     ),
     "seldom": Scenario(
-        "1% of streams break", partial(broken_streams, share=0.01), "the primary keeps them", 3
+        "1% of streams break", partial(broken_streams, share=0.01), "the primary keeps them", 2
     ),
     "defaults": Scenario(
-        "A hang under gunicorn, at the defaults", site, "none failed, longest about 15 s", 4
+        "A hang under gunicorn, at the defaults", site, "none failed, longest about 15 s", 3
     ),
     "recycled": Scenario(
         "A hang under gunicorn, with recycled workers and Redis",
         partial(site, window=5, recycled=True),
         "a quarter of the Router's time, for about as few requests",
-        4,
+        3,
     ),
-    "tail": Scenario("A slow tail", tail, "a quarter of the SDK's p99, for 10% more", 5, 2),
+    "tail": Scenario("A slow tail", tail, "a quarter of the SDK's p99, for 10% more", 4, 2),
     "slower": Scenario(
-        "The same, three times slower", partial(tail, slowdown=3), "none failed, 10% more", 6
+        "The same, three times slower", partial(tail, slowdown=3), "none failed, 10% more", 5
     ),
-    "strays": Scenario("2% of calls get a 503", stray_errors, "95% by the primary", 7, 3),
+    "strays": Scenario("2% of calls get a 503", stray_errors, "95% by the primary", 6, 3),
 }
 
 
