@@ -184,8 +184,7 @@ class Route:
     def _widened(self, policy: Policy, half_the_rest: float) -> Policy:
         """A model that has been slow gets twice as long. One that may be slow gets one long try."""
         usual, health = policy.start_timeout or inf, self.known.health.value
-        slowest = max(health.starts[:_STARTS_THAT_WIDEN], default=0)
-        wanted = 2 * slowest if slowest > usual else 0
+        wanted = 2 * max(health.starts[:_STARTS_THAT_WIDEN], default=0)
         if not self._had_long_window:
             if self._timeouts >= _TIMEOUTS_BEFORE_LONG_WINDOW:
                 wanted, self._had_long_window = inf, True

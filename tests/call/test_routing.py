@@ -850,3 +850,29 @@ def test_a_call_that_is_still_in_line_at_its_deadline_is_rate_limited():
     steps = []
     world.run()
     assert type(steps[0]) is llmretry.RateLimited
+
+
+def test_a_retry_whose_turn_would_come_too_late_leaves_the_real_error():
+    call = one_call({"requests_per_minute": 1, "total_timeout": 30}, a=BUSY)
+    assert (call.order, call.error.status) == ("a", 503)
+
+
+def test_other_calls_timeouts_never_narrow_a_window_that_was_learned():
+    world = World(a=quick(110))
+    client = with_health(world.client(total_timeout=200), timeouts=2, starts=(70,))
+    assert windows(world.call(client)) == [140]
+
+
+def test_low_priority_spends_retries_on_other_failures_and_leaves_that_model():
+    world = World(a=lambda now, call: hinting(5) if call is ours else quick(0.1, 0), b=BAD)
+    ours = world.start(client := world.client(max_retries=1), at=1, low=True)
+    world.callers([client], 30, pause=0.3).run()
+    assert (ours.order, ours.times[1]) == ("aba", 0.05)
+
+
+def test_low_priority_spends_retries_again_once_nothing_else_gets_through():
+    world = World(a=lambda now, call: LIMITED if call is ours else quick(0.01, 0))
+    ours = world.start(client := world.client(max_retries=1), low=True)
+    world.start(client)
+    world.run()
+    assert ours.order == "aaa"
