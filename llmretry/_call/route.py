@@ -242,7 +242,7 @@ class Route:
         self._timeouts = self._timeouts + 1 if isinstance(error, StartTimeout) else 0
         if sent.terms.is_flex and error.transient:
             return
-        if blame is Blame.LIMIT and error.transient:
+        if blame is Blame.LIMIT:
             sent.gate.refused(now, hint, retrying=self.attempts_left > 0)
         elif blame is Blame.KEY:
             self.known.key_health.change(lambda each: each.failed(at, now, reason, hint))

@@ -56,7 +56,7 @@ class Health(NamedTuple):
         return Health(down, self.breaks, self.failures, 0, starts, plain_starts, *times)
 
     def succeeded(self) -> "Health":
-        return self._replace(failures=self.failures << 1 & _LAST_TEN) if self.failures else self
+        return self._replace(failures=self.failures << 1 & _LAST_TEN)
 
     def failed(
         self,

@@ -876,3 +876,57 @@ def test_low_priority_spends_retries_again_once_nothing_else_gets_through():
     world.start(client)
     world.run()
     assert ours.order == "aaa"
+
+
+# What is remembered.
+
+
+def test_what_a_hedge_was_told_holds_after_the_first_attempt_fails():
+    call = one_call({"hedge": 1}, a=in_turn(refusal(after=5), hinting(50), quick()))
+    assert call.times == [0, 1, 51.05]
+
+
+@pytest.mark.parametrize(
+    ("health", "begins", "is_news"),
+    [({}, 1, False), (DOWN, 1, True), ({"timeouts": 1}, 1, True), ({}, 10, True)],
+)
+def test_other_processes_are_told_at_once_only_of_news(health, begins, is_news, monkeypatch):
+    world, changes = World(a=quick(begins)), []
+    known = with_health(client := world.client(), **health)._models[0].known
+    for cell in known.health, known.key_health:
+        monkeypatch.setattr(cell, "change", lambda _, routine=False: changes.append(routine))
+    world.call(client)
+    assert changes == [not is_news]
+
+
+def test_a_bad_key_counts_on_the_flex_tier_too():
+    world = World(a=BAD_KEY)
+    orders(world, client := world.client(), 3, terms=Terms(is_flex=True))
+    assert client._models[0].known.is_down
+
+
+def test_refusals_teach_a_limit():
+    world = World(a=LIMITED)
+    client = world.client(max_retries=1)
+    calls = [world.start(client, at) for at in (0, 0.1, 0.2, 0.3)]
+    world.run()
+    assert [call.times[0] > 0 for call in calls] == [False, False, False, True]
+
+
+def test_one_stall_is_no_silence():
+    world = World(a=STALL)
+    world.call(client := world.client(max_retries=0))
+    assert (health_of(client).down, health_of(client).failures) == ("", 1)
+
+
+def test_what_a_beginning_changes():
+    health = Health(answered=5, turned=1).began(3, 7, streamed=False)
+    assert (health.answered, health.turned, health.starts, health.plain_starts) == (5, 1, (), (4,))
+    assert (health.usual_start(False), health.usual_start(True)) == (4, None)
+    assert Health().began(3, 7, streamed=None).plain_starts == ()
+
+
+@pytest.mark.parametrize(("before", "now"), [(True, False), (False, True)])
+def test_trouble_of_another_kind_is_new_trouble(before, now):
+    back = Health(breaks=before, failures=0b111, trouble=0, turned=100)
+    assert back.failed(110, 110, "again", None, breaks=now).trouble == 110
