@@ -79,6 +79,8 @@ class Crew:
     def __init__(self, name, server, redis=None):
         self._make, self._server = partial(ROUTERS[name], [server.url], redis=redis), server
         self._ready, self._go, self._count = FORK.Semaphore(0), FORK.Event(), 0
+        # A process's first call is slow, so it makes that one elsewhere.
+        self._warm_up = partial(ROUTERS[name], [Model("elsewhere", lambda: 0).url])
 
     def add(self, prompt, gap=0, delay=0):
         """One more process, which makes one call after another. Returns its pipe."""
@@ -91,6 +93,7 @@ class Crew:
 
     def add_process(self, get_ready, work):
         def run():
+            self._warm_up()()
             tool = get_ready()
             self._ready.release()
             self._go.wait()
