@@ -1,7 +1,8 @@
-"""Taking into the journal what only an output has: an older one, or one that was copied alone.
+"""Taking into the journal what only an output has.
 
-A line is recorded under the fingerprint that it has. Formats 1 and 2 made those by other recipes,
-so such an entry gets today's fingerprint when a row is found that it answers.
+That is an output from an earlier release, one that was copied alone, or a correction by hand. A
+line is recorded under the fingerprint that it has. Formats 1 and 2 made those by other recipes, so
+such an entry gets today's fingerprint when a row is found that it answers.
 """
 
 import json
@@ -23,7 +24,7 @@ _ADDED_SINCE = {
     2: ("provider_batch",),
 }
 _NOT_IN_A_FAILURES_RECORD = ("format_version", "id", "line", "fingerprint")
-# For how many answers of format 1 a run searches for the max_tokens that they were made with.
+# A search for the max_tokens of an answer of format 1 is slow, so a run makes only this many.
 _SEARCHES = 3
 
 
@@ -32,55 +33,76 @@ class Converter:
         self, journal: Journal, settings: Settings, checkpoint: Callable[[], None]
     ) -> None:
         self._journal, self._settings, self._checkpoint = journal, settings, checkpoint
-        #: The answers that the journal had at the start, by whether they are for old formats.
-        self._known: dict[bool, set[int]] = {}
-        query = "SELECT coalesce(max(number), 0) FROM entries"
-        self._last_known: int = journal.connection.execute(query).fetchone()[0]
-        #: How many lines have been taken in.
-        self.count = 0
+        self._last_known = journal.last_number()
+        # Both hold hashes, and give the number of an answer that the journal had at the start.
+        self._by_bytes: dict[int, int] = {}
+        self._by_identity: dict[bool, dict[int, int]] = {}  # for today's format, and for old ones
+        #: By an entry's number: whether a line of the output was found to show it.
+        self.is_shown = bytearray(self._last_known + 1)
+        #: Whether a line of format 1 or 2 has been added to the journal.
+        self.has_added_old = False
+
+    def read_output(self, read: Callable[["Converter"], None]) -> None:
+        """`read` offers each line to `recognises`, and gives the unknown ones to `take_in`."""
+        answers = stoppable(self._journal.answers_as_bytes(), self._checkpoint)
+        self._by_bytes = {hash((record[1:-1], key)): number for number, key, record in answers}
+        read(self)
+        self._by_bytes, self._by_identity = {}, {}
 
     def take_in_side_files(self, paths: Paths) -> None:
-        """Only a new journal needs them. But a stranger's file must never be overwritten."""
-        is_new = self._journal.is_empty()
+        """Only a new journal needs them, but the failures file is always checked to be ours."""
+        is_new = not self._last_known
         for path, failure in [(paths.superseded, None)] * is_new + [(paths.failed, True)]:
-            for line in stoppable(stored_lines(path), self._checkpoint):
-                fields = read_line(path, line, failure=failure) if line.data else None
+            for number, line in stoppable(stored_lines(path), self._checkpoint):
+                fields = read_line(path, number, line, failure=failure) if line else None
                 if fields and is_new:
-                    self.take_in(fields)
+                    self.take_in(fields, is_shown=False)
 
-    def take_in(self, line: Json) -> None:
-        """Record a line, unless the journal had its answer already."""
+    def recognises(self, record: bytes, fingerprint: bytes) -> bool:
+        """Whether the journal has this answer byte for byte, as it has nearly every line."""
+        number = self._by_bytes.get(hash((record, fingerprint)), 0)
+        self.is_shown[number] = True
+        return number > 0
+
+    def take_in(self, line: Json, *, is_shown: bool = True) -> None:
+        """Add a line to the journal, or the correction that was made to it."""
         version, owner = line["format_version"], _text(line["id"])
         fingerprint = line.get("fingerprint") and _text(line["fingerprint"])
         old_format = version if version < FORMAT_VERSION else None
+        kind: Kind = "answer"
         if is_failure(line):
             record = {"reason": line["error"], "transient": False, "finish_reason": None} | line
             record = {k: record[k] for k in (*line, *record) if k not in _NOT_IN_A_FAILURES_RECORD}
             is_held = fingerprint and self._would_recur(record)
-            self._journal.add(
-                "held" if is_held else "failure",
-                fingerprint if is_held else None,
-                *(owner, None, encode(record)),
-                old_format=old_format,
-            )
+            kind, fingerprint = ("held", fingerprint) if is_held else ("failure", None)
         else:
             absent = _ADDED_SINCE.get(version, ())
             record = {name: None if name in absent else line.get(name) for name in ANSWER_FIELDS}
-            # A value corrected by hand is news, but a validator may make a new one in each run.
-            parsed = None if self._settings.has_validator else record["parsed"]
-            if (is_old := bool(old_format)) not in self._known:
-                self._known[is_old] = set(stoppable(self._identities(is_old), self._checkpoint))
-            if (
-                _identity(owner, None if is_old else fingerprint, record, parsed)
-                in self._known[is_old]
-            ):
-                return
             if version == 1 and isinstance(record["usage"], dict):
                 record["usage"] = Usage().counts() | record["usage"]
-            self._journal.add(
-                "answer", fingerprint, owner, None, encode(record), old_format=old_format
-            )
-        self.count += 1
+            if self._last_known and self._matches(
+                owner, None if old_format else fingerprint, record
+            ):
+                return
+        number = self._journal.add(
+            kind, fingerprint, owner, None, encode(record), old_format=old_format
+        )
+        self.is_shown += bytes(number - len(self.is_shown)) + bytes([is_shown])
+        self.has_added_old |= bool(old_format)
+
+    def _matches(self, owner: str, fingerprint: str | None, record: Json) -> bool:
+        """Whether the journal had this answer. If the line corrects it, the correction is kept.
+
+        An old line has no `fingerprint` to go by, as the journal may have replaced it.
+        """
+        if (is_old := fingerprint is None) not in self._by_identity:
+            self._by_identity[is_old] = dict(stoppable(self._identities(is_old), self._checkpoint))
+        known = self._by_identity[is_old]
+        number = known.get(_content(owner, fingerprint, record))
+        if not number and (number := known.get(_purchase(owner, fingerprint, record))):
+            self._journal.change(number, record=encode(record))
+        self.is_shown[number or 0] = True
+        return bool(number)
 
     def update_fingerprints(self, inputs: Inputs, places: Iterable[int]) -> bool:
         """Give today's fingerprints to the old entries that fit these rows. Says if any did."""
@@ -93,13 +115,14 @@ class Converter:
             return False
         caps, changes_before = self._old_caps(inputs), connection.total_changes
         terms = self._old_terms(None)
+        has_held = any(self._journal.entries("held"))
         for place in stoppable(places, self._checkpoint):
             row = inputs.rows[place]
             as_before, today = _as_rendered_before(row, inputs), settings.fingerprint(row)
             in_format_2 = settings.fingerprint(as_before, terms)
             for number in old.pop(in_format_2, ()):
                 self._journal.change(number, fingerprint=today, old_format=None)
-            for number in old.pop(settings.held_under(in_format_2), ()):
+            for number in old.pop(settings.held_under(in_format_2), ()) if has_held else ():
                 self._journal.change(
                     number, fingerprint=settings.held_under(today), old_format=None
                 )
@@ -146,22 +169,27 @@ class Converter:
         is_primarys = failure.get("model") in (self._settings.terms["model"], None)
         return is_primarys and (not has_broken or failure["finish_reason"] == "content_filter")
 
-    def _identities(self, is_old: bool) -> Iterator[int]:
-        kinds: list[Kind] = ["answer", "retired"]
-        for kind in kinds:
-            for entry in self._journal.entries(kind):
-                if entry.number > self._last_known:
-                    continue
-                record = json.loads(entry.record)
-                fingerprint = None if is_old else entry.fingerprint  # an old one has been replaced
-                yield _identity(entry.owner, fingerprint, record, None)
-                if record.get("parsed") is not None and not self._settings.has_validator:
-                    yield _identity(entry.owner, fingerprint, record, record["parsed"])
+    def _identities(self, is_old: bool) -> Iterator[tuple[int, int]]:
+        for entry in chain(self._journal.entries("retired"), self._journal.entries("answer")):
+            if entry.number <= self._last_known:
+                record, fingerprint = (
+                    json.loads(entry.record),
+                    None if is_old else entry.fingerprint,
+                )
+                yield _content(entry.owner, fingerprint, record), entry.number
+                if entry.kind == "answer" and record.get("answered_at"):
+                    yield _purchase(entry.owner, fingerprint, record), entry.number
 
 
-def _identity(owner: str, fingerprint: str | None, record: Json, parsed: object) -> int:
-    """An answer is known by its time, request and text, under any id. Format 1 had no time."""
-    return hash(repr((record.get("answered_at") or owner, fingerprint, record.get("text"), parsed)))
+def _content(owner: str, fingerprint: str | None, record: Json) -> int:
+    """It is the same for an answer under any id. Format 1 had no time, so there the id counts."""
+    time, text = record.get("answered_at"), record.get("text")
+    return hash(repr((time, fingerprint, text, record.get("parsed")) if time else (owner, text)))
+
+
+def _purchase(owner: str, fingerprint: str | None, record: Json) -> int:
+    """It is the same for an answer before and after a correction."""
+    return hash(repr((owner, record.get("answered_at"), fingerprint)))
 
 
 def _text(value: object) -> str:

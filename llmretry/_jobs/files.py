@@ -17,7 +17,7 @@ from pathlib import Path
 from .._base.errors import ConfigError
 from .._base.reply import Json
 from .inputs import limits
-from .inputs.lines import LINE_ENDS, Line, decode, is_unfinished, lines_of
+from .inputs.lines import LINE_ENDS, decode, is_unfinished, lines_of
 from .inputs.sources import TABLE_SUFFIXES
 from .records import FORMAT_VERSION, is_failure
 
@@ -79,26 +79,29 @@ class Paths:
             path.chmod(self.output.stat().st_mode & 0o777 | 0o600)
 
 
-def stored_lines(path: Path) -> Iterator[Line]:
-    """Each line of a file of ours, which need not exist. A torn last line has no data."""
+def stored_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line of a file of ours with its number, if the file exists. A torn line is empty."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        # Lines are measured without holding them. Escapes make a row up to 6 times longer.
+        # Refuse a line that is too long before holding it. Escapes make a row up to 6 times longer.
         is_ours, unbroken = b'"format_version"' in file.read(_CHUNK), 0
         file.seek(0)
         for chunk in iter(partial(file.read, _CHUNK), b""):
             unbroken = 0 if b"\n" in chunk or b"\r" in chunk else unbroken + len(chunk)
             if unbroken > (7 * limits.LARGEST_ROW if is_ours else _CHUNK):
                 raise _foreign(f"{path} has a line so long that it")
-        for position, line in enumerate(lines_of(file)):
-            yield line._replace(data=b"") if _is_torn(line.data, position) else line
+        is_first = True
+        for number, line in lines_of(file):
+            is_whole = line.endswith(LINE_ENDS) or not _is_torn(line, is_first=is_first)
+            yield number, line if is_whole else b""
+            is_first = False
 
 
-def read_line(path: Path, line: Line, *, failure: bool | None) -> Json:
+def read_line(path: Path, number: int, line: bytes, *, failure: bool | None) -> Json:
     """Raises a ConfigError unless the line is ours, and is a `failure` or not as expected."""
     try:
-        fields = decode(line.data)
+        fields = decode(line)
     except ValueError:
         fields = {}
     version = fields.get("format_version")
@@ -108,7 +111,7 @@ def read_line(path: Path, line: Line, *, failure: bool | None) -> Json:
     has_fingerprint = isinstance(fields.get("fingerprint"), str | None if failed else str)
     is_ours = type(version) is int and version > 0 and "id" in fields and has_fingerprint
     if not is_ours or failure not in (None, failed):
-        raise _foreign(f"{path}, line {line.number}")
+        raise _foreign(f"{path}, line {number}")
     return fields
 
 
@@ -167,12 +170,10 @@ def _naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, why, str(path)) from None
 
 
-def _is_torn(data: bytes, position: int) -> bool:
-    if data.endswith(LINE_ENDS):
-        return False
+def _is_torn(data: bytes, *, is_first: bool) -> bool:
     # A file's only line is ours to drop only if it starts as ours do. A power cut can leave zeros.
     start = data[: len(_LINE_START)].rstrip(b"\0")
-    return (position > 0 or _LINE_START.startswith(start)) and is_unfinished(data)
+    return (not is_first or _LINE_START.startswith(start)) and is_unfinished(data)
 
 
 def _foreign(what: str) -> ConfigError:

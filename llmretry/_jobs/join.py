@@ -9,6 +9,7 @@ import json
 from array import array
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from itertools import chain
 
 from .._base.reply import Json
 from .inputs.checked import InputRow, Inputs
@@ -56,11 +57,11 @@ class Join:
         self.standings, self.entries = bytearray(size), array("q", bytes(8 * size))
         #: By place: a hash of the line that shows the row's answer.
         self.lines = array("q", bytes(8 * size))
-        #: By place: the number of the row's latest answer, even a pending one, if no row fits it.
+        #: By place: the number of an answer, even a pending one, that the row had before a change.
         self.outdated = array("q", bytes(8 * size))
         #: The places of the rows whose answer the token limit cut.
         self.cut_short: set[int] = set()
-        #: Whether today's settings have ever produced an answer, and so are no slip of the hand.
+        #: Whether today's settings have ever produced an answer. Until then they may be a mistake.
         self.settings_work = False
         for place in inputs.blank:
             self.standings[place] = Standing.BLANK
@@ -71,6 +72,10 @@ class Join:
         place = -1
         while (place := self.standings.find(standing, place + 1)) >= 0:
             yield place
+
+    def unanswered(self) -> Iterator[int]:
+        """The rows that this run or a later one will send."""
+        return chain(self.places(Standing.OPEN), self.places(Standing.FAILED))
 
     def oldest_first(self, *standings: Standing) -> list[int]:
         places = [place for standing in standings for place in self.places(standing)]
@@ -117,22 +122,25 @@ class Join:
 
     def _take(self, place: int, row: InputRow, entry: Entry) -> bool:
         """Give a row an entry with its fingerprint, unless that is an answer of no use today."""
-        now = entry._replace(owner=str(row.id)) if entry.owner != str(row.id) else entry
-        if now.kind == "held":
-            now = self._answer_in(now, row) or now
-        if now.kind == "answer":
-            if (record := self._usable(now.record)) is None:
-                return False
-            if record is not now.record or now.settings is None:
-                now = now._replace(record=record, settings=now.settings or self._settings_number)
-            self.lines[place] = hash(answer_line(row, now.fingerprint or "", record))
+        if entry.kind == "held" and (answer := self._answer_in(entry, row)):
+            entry = answer
+            self._journal.change(
+                entry.number, kind=entry.kind, fingerprint=entry.fingerprint, record=entry.record
+            )
+        number, kind, fingerprint, owner, settings, stored = entry
+        record = self._usable(stored) if kind == "answer" else stored
+        if record is None:
+            return False
+        if kind == "answer":
+            self.lines[place] = hash(answer_line(row, fingerprint or "", record))
             self.settings_work = True
-        if _CUT in now.record and json.loads(now.record)["finish_reason"] == "length":
+            if settings is None:
+                self._journal.change(number, settings=self._settings_number)
+        if record is not stored or owner != str(row.id):
+            self._journal.change(number, owner=str(row.id), record=record)
+        if _CUT in record and json.loads(record)["finish_reason"] == "length":
             self.cut_short.add(place)
-        if now is not entry and now != entry:
-            changes = now._asdict()
-            self._journal.change(changes.pop("number"), **changes)
-        self.standings[place], self.entries[place] = STANDINGS[now.kind], now.number
+        self.standings[place], self.entries[place] = STANDINGS[kind], number
         return True
 
     def _usable(self, record: str) -> str | None:

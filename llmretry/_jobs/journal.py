@@ -6,10 +6,11 @@ in them needs a new version and a migration.
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._base.errors import ConfigError
 from .._base.reply import Json
@@ -55,21 +56,33 @@ class Entry(NamedTuple):
     record: str
 
 
+# `Entry._make`, without a call in Python for each of a million entries.
+_as_entry: Callable[[Any], Entry] = partial(tuple.__new__, Entry)
+
+
 class Journal:
     """Nothing is kept until `commit`."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
 
-    def is_empty(self) -> bool:
-        return not self.connection.execute("SELECT 1 FROM entries LIMIT 1").fetchone()
+    def last_number(self) -> int:
+        """The newest entry's number, or 0."""
+        return self.connection.execute("SELECT max(number) FROM entries").fetchone()[0] or 0
+
+    def answers_as_bytes(self) -> Iterator[tuple[int, bytes, bytes]]:
+        """The number, fingerprint and record of each answer, even a retired one."""
+        return self.connection.execute(
+            "SELECT number, CAST(fingerprint AS BLOB), CAST(record AS BLOB) FROM entries "
+            "WHERE kind IN ('retired', 'answer')"
+        )
 
     def entries(self, kind: Kind, *, newest_first: bool = True) -> Iterator[Entry]:
         indexed = "" if kind == "answer" else "AND kind != 'answer'"
         query = (
             f"{_SELECT} WHERE kind = ? {indexed} ORDER BY number {'DESC' if newest_first else ''}"
         )
-        return map(Entry._make, self.connection.execute(query, [kind]))
+        return map(_as_entry, self.connection.execute(query, [kind]))
 
     def pending_in(self, batch: str) -> list[Entry]:
         query = f"{_SELECT} WHERE batch = ? AND kind = 'pending' ORDER BY number"

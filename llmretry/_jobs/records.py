@@ -3,7 +3,8 @@
 Users keep these files. A change to their fields needs a new version, and a step in `convert.py`.
 """
 
-from contextlib import suppress
+import json
+import re
 from dataclasses import asdict
 from datetime import UTC, datetime
 
@@ -15,13 +16,19 @@ from .inputs.checked import InputRow
 from .inputs.lines import encode
 
 FORMAT_VERSION = 3
-LINE_START = f'{{"format_version": {FORMAT_VERSION}, "id": '
+_LINE_START = f'{{"format_version": {FORMAT_VERSION}, "id": '
 
 ANSWER_FIELDS = (
     *("text", "parsed", "tool_calls", "finish_reason", "usage", "model", "served_model"),
     *("answered_at", "max_tokens", "provider_batch"),
 )
 _RESERVED = frozenset({"format_version", "id", *ANSWER_FIELDS, "fingerprint"})
+_ANSWER_LINE = re.compile(
+    re.escape(_LINE_START.encode())
+    + rb'("[^"\\]*(?:\\["\\]?[^"\\]*)*+"|-?\d+), (.*), "fingerprint": "(\w+)"',
+    re.DOTALL,
+)
+_INVALID = object()
 
 
 def answer_record(reply: Reply, parsed: object, max_tokens: int | None, batch: str | None) -> Json:
@@ -55,13 +62,29 @@ def failure_record(error: LLMError) -> Json:
 
 def answer_line(row: InputRow, fingerprint: str, record: str) -> bytes:
     """Only the answer comes from the journal. The id and the other fields are today's row's."""
-    rest = encode({"fingerprint": fingerprint, **renamed(row.carried, _RESERVED)})
-    row_id = encode(row.id)
-    return f"{LINE_START}{row_id}, {record[1:-1]}, {rest[1:]}\n".encode()
+    carried = encode(renamed(row.carried, _RESERVED))
+    end = "}" if carried == "{}" else f", {carried[1:]}"
+    answer = f'{record[1:-1]}, "fingerprint": "{fingerprint}"'
+    return f"{_LINE_START}{encode(row.id)}, {answer}{end}\n".encode()
+
+
+def split_answer_line(line: bytes) -> tuple[str, bytes, bytes] | None:
+    """The id, the record without its braces, and the fingerprint. It is far quicker than decoding.
+
+    Returns None unless the line is laid out as `answer_line` writes it.
+    """
+    if not (found := _ANSWER_LINE.match(line)):
+        return None
+    row_id, record, fingerprint = found.groups()
+    try:
+        key = json.loads(row_id) if b"\\" in row_id else row_id.strip(b'"').decode()
+    except ValueError:
+        return None
+    return key, record, fingerprint
 
 
 def failure_line(row: InputRow, held_under: str | None, record: str) -> bytes:
-    where = f'{LINE_START}{encode(row.id)}, "line": {row.number}'
+    where = f'{_LINE_START}{encode(row.id)}, "line": {row.number}'
     return f'{where}, {record[1:-1]}, "fingerprint": {encode(held_under)}}}\n'.encode()
 
 
@@ -106,20 +129,36 @@ def parsed_as_json(reply: Reply, shape: Shape | None) -> object:
 
 
 def validated(record: Json, shape: Shape) -> Json | None:
-    """A stored answer with what today's validator makes of it, or None if that rejects it."""
+    """A stored answer as today's validator sees it, or None if that rejects it.
+
+    The stored ``parsed`` is replaced only by a value that means the same. One that says something
+    else than the text may have been corrected by hand, so it stays.
+    """
     if record.get("tool_calls"):
         return record
-    reply = Reply(str(record.get("text")), finish_reason=record.get("finish_reason") or "stop")
-    with suppress(InvalidOutput):
-        try:
-            reply.parsed = shape.validate(reply, reply.text)
-        except InvalidOutput:
-            # A model's commentary can come before its JSON. Then the value is all that we have.
-            if record.get("parsed") is None or reply.text.lstrip().startswith(("{", "[", "`")):
-                raise
-            reply.parsed = shape.validate(reply, encode(record["parsed"]))
-        return record | {"parsed": parsed_as_json(reply, shape)}
-    return None
+    stored, from_text = record.get("parsed"), _value_in(str(record.get("text")), record, shape)
+    if stored is None or stored == from_text:
+        return None if from_text is _INVALID else record | {"parsed": from_text}
+    try:
+        from_stored = _value_in(encode(stored), record, shape)
+    except Exception:  # a validator need not expect its own result
+        from_stored = _INVALID
+    if from_text is _INVALID:  # as when commentary comes before the JSON
+        return record if from_stored == stored else None
+    if from_stored != from_text:
+        return record
+    if isinstance(stored, dict) and isinstance(from_text, dict):
+        from_text = stored | from_text  # keeps a key that the user has added
+    return record | {"parsed": from_text}
+
+
+def _value_in(text: str, record: Json, shape: Shape) -> object:
+    reply = Reply(text, finish_reason=record.get("finish_reason") or "stop")
+    try:
+        reply.parsed = shape.validate(reply, text)
+        return parsed_as_json(reply, shape)
+    except InvalidOutput:
+        return _INVALID
 
 
 def _now() -> str:

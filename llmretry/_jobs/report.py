@@ -22,6 +22,8 @@ class BatchReport:
     total: int = 0
     #: How many of them earlier runs had answered.
     skipped: int = 0
+    #: How many of those answers the output lacked, and got back from the journal.
+    restored: int = 0
     #: How many the run set out to send.
     to_send: int = 0
     #: How many of those were answered before, but with another prompt or other settings.
@@ -92,6 +94,8 @@ def summary(report: BatchReport, failures_file: Path) -> str:
     news[0] += f", and {report.skipped} had an answer already." if report.skipped else "."
     if report.superseded:
         news.append(f"{report.superseded} earlier answers no longer fit their prompt or settings.")
+    if report.restored:
+        news.append(f"{report.restored} answers came back from the journal.")
     if report.pending:
         news.append(
             f"{report.pending} are pending in a provider's batch, for --batch-api to collect."

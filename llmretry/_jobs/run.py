@@ -172,7 +172,7 @@ class Run:
             redo=options.redo_ids,
             tried=self._submissions.entries_of_round() if batches else set(),
         )
-        for place in work.unanswered():
+        for place in work.join.unanswered():
             self._checkpoint()
             self._check(rows[place])
         self._rebuy = rebuy = Rebuy(work.to_send, work.join, journal, settings, described)

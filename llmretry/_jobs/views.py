@@ -1,6 +1,5 @@
 """The output and the failures file, which show today's input joined to the journal."""
 
-import re
 from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
@@ -12,11 +11,9 @@ from .files import Paths
 from .inputs.checked import AUTOMATIC, Inputs
 from .join import Join, Standing
 from .journal import Journal
-from .records import LINE_START, answer_line, failure_line
+from .records import answer_line, failure_line, split_answer_line
 from .stopping import stoppable
 
-# Finds the id in a line of ours without decoding the line, unless the id has an escape in it.
-_ID = re.compile(re.escape(LINE_START.encode()) + rb'"?([^"\\,]*)')
 _SYNC_INTERVAL = 1.0  # seconds of answers that a power cut can lose
 
 
@@ -29,41 +26,42 @@ class Views:
         self._synced_at = clock.now()
         self._kept = array("q")  # the numbers of the lines whose id has left the input
         self._state = self._current_state()
+        #: By place: a hash of the row's line as it was read. None if a line has to be removed.
+        self._lines: array[int] | None = None
         #: Whether the output shows each answer of the join, and nothing that does not fit.
         self.is_current = False
 
-    def read(self, join: Join, converter: Converter) -> None:
-        """Compare the output with the join, and give `converter` each line that is not as expected.
-
-        Raises a ConfigError if the file is a stranger's.
-        """
+    def read(self, converter: Converter) -> None:
+        """Give `converter` each line of the output. Raises a ConfigError if it is a stranger's."""
         path, places = self._paths.output, self._inputs.places
-        state, kept = self._current_state(), array("q")
-        shown, self.is_current = bytearray(len(places)), False
-        expected = wrong = 0
-        for line in stoppable(files.stored_lines(path), self._checkpoint):
-            if not line.data:
-                wrong += 1
+        state, kept, lines = self._current_state(), array("q"), array("q", bytes(8 * len(places)))
+        self.is_current, is_tidy = False, True
+        for number, line in stoppable(files.stored_lines(path), self._checkpoint):
+            if not line:
+                is_tidy = False
                 continue
-            found = _ID.match(line.data)
-            place = places.get(found[1].decode("latin-1")) if found else None
-            if place is None or join.lines[place] != hash(line.data):
-                fields = files.read_line(path, line, failure=False)
+            key, record, fingerprint = split_answer_line(line) or ("", b"", b"")
+            is_known = converter.recognises(record, fingerprint)
+            if not is_known or (place := places.get(key)) is None:
+                fields = files.read_line(path, number, line, failure=False)
                 place = places.get(key := str(fields["id"]))
-                if place is None or join.lines[place] != hash(line.data):
+                if not is_known:
                     converter.take_in(fields)
             if place is not None:
-                is_right = join.lines[place] == hash(line.data) and not shown[place]
-                expected, wrong = expected + is_right, wrong + (not is_right)
-                shown[place] = True
-            # A row with no id may only have been edited. An empty input is likely a failed export.
+                is_tidy &= not lines[place]
+                lines[place] = hash(line)
+            # An id that we made leaves the input whenever its row is edited, so its line goes too.
+            # An empty input is likely a failed export, and removes nothing.
             elif key.startswith(AUTOMATIC) and places:
-                wrong += 1
+                is_tidy = False
             else:
-                kept.append(line.number)
-                wrong += not line.data.endswith(b"\n")
-        self._state, self._kept = state, kept
-        self.is_current = not wrong and expected == join.standings.count(Standing.ANSWERED)
+                kept.append(number)
+                is_tidy &= line.endswith(b"\n")
+        self._state, self._kept, self._lines = state, kept, lines if is_tidy else None
+
+    def compare(self, join: Join) -> None:
+        """Set `is_current` by whether the output, as it was read, has the lines of `join`."""
+        self.is_current = self._lines == join.lines
 
     def was_changed(self) -> bool:
         """Whether something else has written to the output since it was read."""
@@ -99,9 +97,9 @@ class Views:
         kept = iter(self._kept)
         wanted = next(kept, None)
         lines = files.stored_lines(self._paths.output) if wanted else ()
-        for line in stoppable(lines, self._checkpoint):
-            if line.number == wanted:
-                yield line.data.removeprefix(BOM_UTF8).strip() + b"\n"
+        for number, line in stoppable(lines, self._checkpoint):
+            if number == wanted:
+                yield line.removeprefix(BOM_UTF8).strip() + b"\n"
                 wanted = next(kept, None)
         places, rows = self._inputs.places, self._inputs.rows
         for entry in stoppable(

@@ -6,9 +6,10 @@ either gives its result to `record`, or marks it with `submit` and later gives i
 
 import json
 from array import array
-from collections.abc import Callable, Collection, Iterator, Set
+from collections.abc import Callable, Collection, Set
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 
 from .._base.errors import Cancelled, ConfigError, LLMError
@@ -42,15 +43,10 @@ class Work:
         """Joins the input to the journal, after taking in whatever only the output has."""
         self.rows, self.settings, self.journal = inputs.rows, settings, journal
         self.bill, self.report = bill, bill.report
-        self._inputs, self._checkpoint = inputs, checkpoint
+        self._paths, self._inputs, self._checkpoint = paths, inputs, checkpoint
         self.settings_number = journal.number_of(description)
         self._views = Views(paths, inputs, journal, checkpoint)
-        converter = Converter(journal, settings, checkpoint)
-        converter.take_in_side_files(paths)
-        self.join = self._joined()
-        self._read_output(converter)
-        if converter.update_fingerprints(inputs, self.unanswered()):
-            self.join, self._views.is_current = self._joined(), False
+        self.join = self._read_and_join()
         #: The places of the rows to send, in order. `plan` fills it.
         self.to_send = array("i")
         #: Whether a stop came before the output could be brought up to date.
@@ -94,10 +90,6 @@ class Work:
         report.pending = join.standings.count(Standing.PENDING)
         report.cut_short = len(join.cut_short.difference(failed))
         report.blank = [self.rows[place].number for place in self._inputs.blank]
-
-    def unanswered(self) -> Iterator[int]:
-        """The rows that this run or a later one will send."""
-        return chain(self.join.places(Standing.OPEN), self.join.places(Standing.FAILED))
 
     def record(self, place: int, result: Result, *, may_hold: bool = True) -> None:
         """Keep the result of a live call, and show it."""
@@ -182,10 +174,10 @@ class Work:
         """Bring the output up to date, unless these settings have never produced an answer."""
         views = self._views
         try:
-            if views.was_changed():  # what it has gained is kept for the next run to join
-                views.read(self.join, Converter(self.journal, self.settings, self._checkpoint))
+            if views.was_changed():  # keep what it has gained or had corrected
+                Converter(self.journal, self.settings, self._checkpoint).read_output(views.read)
             if self.join.settings_work and not views.is_current:
-                self.journal.commit(sync=True)  # it may be all that is left of a dropped line
+                self.journal.commit(sync=True)  # a line that is dropped now exists only there
                 views.write_output(self.join)
         except Stopped:
             self.is_output_behind = True
@@ -200,15 +192,23 @@ class Work:
         elif not self.is_output_behind:
             self.show_answers()
 
-    def _joined(self) -> Join:
-        number = self.settings_number
-        return Join(self._inputs, self.settings, number, self.journal, self._checkpoint)
-
-    def _read_output(self, converter: Converter) -> None:
-        before = converter.count
-        self._views.read(self.join, converter)
-        if converter.count > before:
-            self.join, self._views.is_current = self._joined(), False
+    def _read_and_join(self) -> Join:
+        inputs, settings, checkpoint = self._inputs, self.settings, self._checkpoint
+        converter = Converter(self.journal, settings, checkpoint)
+        converter.take_in_side_files(self._paths)
+        converter.read_output(self._views.read)
+        if converter.has_added_old:
+            converter.update_fingerprints(inputs, range(len(self.rows)))
+        joined = partial(Join, inputs, settings, self.settings_number, self.journal, checkpoint)
+        join = joined()
+        # An old output may have been taken in by a run with other settings than its own.
+        if not converter.has_added_old and converter.update_fingerprints(inputs, join.unanswered()):
+            join = joined()
+        self._views.compare(join)
+        if not self._views.is_current:
+            answers = map(join.entries.__getitem__, join.places(Standing.ANSWERED))
+            self.report.restored = sum(not converter.is_shown[number] for number in answers)
+        return join
 
     def _retire(self, key: str, tried: Set[int]) -> None:
         join, place = self.join, self._inputs.places.get(key)

@@ -132,7 +132,7 @@ def _is_news(report: BatchReport) -> bool:
     is_unfinished = report.failed or report.pending or report.stopped_by
     is_all_old = report.skipped and not report.answered
     has_doubtful_answers = not is_all_old and (report.cut_short or report.blank)
-    return bool(is_unfinished or report.superseded or has_doubtful_answers)
+    return bool(is_unfinished or report.superseded or report.restored or has_doubtful_answers)
 
 
 def _show_preview(batch: Run) -> None:

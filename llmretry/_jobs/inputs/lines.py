@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import partial
 from json.encoder import encode_basestring_ascii as quoted
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from ..._base.reply import Json
 from .values import portable
@@ -21,26 +21,20 @@ _IS_ARRAY = (
 )
 
 _strict_json = json.JSONEncoder(allow_nan=False).encode
+_TEXT = frozenset({str})
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile(rb"\\ud[89a-f]")
 
 
-class Line(NamedTuple):
-    number: int
-    offset: int
-    data: bytes
-
-
-def lines_of(file: BinaryIO, longest: int = -1) -> Iterator[Line]:
-    """Each line that is not blank, from the start of `file`. A longer one comes in pieces."""
+def lines_of(file: BinaryIO, longest: int = -1) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its number. One past `longest` comes in pieces."""
     # Read as Latin-1 only to split at every kind of line end. Each byte stays as it is.
     with open(file.fileno(), encoding="latin-1", newline="", closefd=False) as text:
-        offset = text.seek(0)
+        text.seek(0)
         for number, line in enumerate(iter(partial(text.readline, longest), ""), 1):
             data = line.encode("latin-1")
-            if data.removeprefix(BOM_UTF8).strip():
-                yield Line(number, offset, data)
-            offset += len(data)
+            if line[0] == "{" or data.removeprefix(BOM_UTF8).strip():
+                yield number, data
 
 
 def is_unfinished(data: bytes) -> bool:
@@ -80,12 +74,12 @@ def decode(data: bytes) -> Json:
 def encode(value: object) -> str:
     """JSON on one line that any reader accepts, pandas included."""
     # Escaped to ASCII, so that no reader splits a line at U+2028 and no terminal obeys one.
-    # The encoder is slow to set up, so an id and a table's row, which are most values, go round it.
-    if type(value) is int and abs(value) < 2**63:
-        return str(value)
+    # Most values are ids and rows of text. They are written without the encoder, which is slow.
     if type(value) is str and value.isascii():
         return quoted(value)
-    if type(value) is dict and {*map(type, value.values())} == {str}:
+    if type(value) is int and abs(value) < 2**63:
+        return str(value)
+    if type(value) is dict and _TEXT.issuperset(map(type, value.values())):
         text = ", ".join([f"{quoted(name)}: {quoted(item)}" for name, item in value.items()])
         if "\\ud" not in text:  # it has no surrogate
             return f"{{{text}}}"

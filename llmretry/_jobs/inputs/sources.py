@@ -118,7 +118,7 @@ class FileSource:
             yield self._file.read(min(_CHUNK, self._size - offset))
 
     def _json_rows(self) -> Iterator[tuple[int, Json]]:
-        for number, _, data in lines_of(self._utf8, limits.LARGEST_ROW + 1):
+        for number, data in lines_of(self._utf8, limits.LARGEST_ROW + 1):
             if len(data) > limits.LARGEST_ROW:
                 raise RowError(number, limits.ROW_TOO_LARGE)
             try:
