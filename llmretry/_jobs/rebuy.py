@@ -1,8 +1,10 @@
 """Which rows a run would buy a second time, and why. A large rebuy has to be asked for."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from .._base.reply import Json
+from .inputs.checked import AUTOMATIC, Inputs
 from .join import Join, Standing
 from .journal import Journal
 from .records import validated
@@ -16,6 +18,7 @@ class Rebuy:
     def __init__(
         self,
         places: Sequence[int],
+        inputs: Inputs,
         join: Join,
         journal: Journal,
         settings: Settings,
@@ -23,13 +26,13 @@ class Rebuy:
     ) -> None:
         """`places` are those that the run would send, and `description` is of its settings."""
         self._settings, self._description = settings, description
+        outdated = _outdated(inputs, join, journal)
         # A row that has since failed with today's request was let through by an earlier run.
-        self.places = [p for p in places if join.outdated[p] and not join.standings[p]]
-        self.answered = sum(map(join.standings.count, (Standing.ANSWERED, Standing.PENDING))) + sum(
-            bool(join.outdated[place]) for place in join.places(Standing.OPEN)
-        )
+        self.places = [p for p in places if outdated[p] and not join.standings[p]]
+        self.answered = sum(map(join.standings.count, (Standing.ANSWERED, Standing.PENDING)))
+        self.answered += sum(bool(outdated[place]) for place in join.places(Standing.OPEN))
         self.is_large = len(self.places) > max(_FEW, self.answered * _SHARE)
-        earlier = [join.outdated[place] for place in places if join.outdated[place]]
+        earlier = [outdated[place] for place in join.unanswered() if outdated[place]]
         sample = earlier[:: len(earlier) // _FEW + 1]
         #: The settings and the answer that some of those rows had.
         self._before = [
@@ -62,3 +65,19 @@ class Rebuy:
         if shape and "text" in answer and validated(answer, shape) is None:
             return ["the output type now rejects them"]
         return ["their prompts changed" if settings else "their prompts or the settings changed"]
+
+
+def _outdated(inputs: Inputs, join: Join, journal: Journal) -> Sequence[int]:
+    """By place: the number of the answer that the row had before a change, or 0.
+
+    Nothing links an edited row without an id to its answer. So if no row has an answer any more,
+    such rows are taken to be the earlier ones, edited.
+    """
+    outdated = join.outdated[:]
+    if Standing.ANSWERED not in join.standings and Standing.PENDING not in join.standings:
+        places = (place for key, place in inputs.places.items() if key.startswith(AUTOMATIC))
+        entries = chain(journal.entries("pending"), journal.entries("answer"))
+        earlier = (entry.number for entry in entries if entry.owner.startswith(AUTOMATIC))
+        for place, number in zip(places, earlier, strict=False):
+            outdated[place] = outdated[place] or number
+    return outdated

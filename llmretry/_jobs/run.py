@@ -175,7 +175,9 @@ class Run:
         for place in work.join.unanswered():
             self._checkpoint()
             self._check(rows[place])
-        self._rebuy = rebuy = Rebuy(work.to_send, work.join, journal, settings, described)
+        self._rebuy = rebuy = Rebuy(
+            work.to_send, self._inputs, work.join, journal, settings, described
+        )
         self.report.superseded = len(rebuy.places)
         is_asked_for = options.redo or self._submissions.allow_redo(work.settings_number)
         if rebuy.is_large and not is_asked_for:

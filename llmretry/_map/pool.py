@@ -121,8 +121,11 @@ class CallPool:
         has_room = len(self.running) < room
         return has_room and self._seats.has_free and not (self._inbox.items or self.crashes)
 
-    def start(self, place: int, prompt: Prompt, *, fallbacks: bool = True, **options: Any) -> None:
-        """Start a call. If the breaker has tripped, pause first, or stop the run instead."""
+    def start(self, place: int, prompt: Prompt, *, is_trial: bool = False, **options: Any) -> None:
+        """Start a call. If the breaker has tripped, pause first, or stop the run instead.
+
+        A trial asks only the primary and its replicas, and does not retry.
+        """
         if self.breaker.is_tripped and not self._pause():
             return
         relay = self._inbox.put if self._on_event or self._bar else None
@@ -131,7 +134,7 @@ class CallPool:
             request = Request(prompt, self._options | options)
             seat = Seat(self._seats, place)
             call = Runner(
-                self.models if fallbacks else [each for each in self.models if not each.rank],
+                [_once(m) for m in self.models if not m.rank] if is_trial else self.models,
                 Asking(request, self.models[0]),
                 relay,
                 deliver=False,
@@ -245,3 +248,7 @@ class CallPool:
         while not self.cancelled and (left := resume_at - clock.now()) > 0:
             self._inbox.get(left)  # no call is running, so only a cancel can come
         return not self.must_stop()
+
+
+def _once(model: Model) -> Model:
+    return model.with_settings({**model.settings, "max_retries": 0})

@@ -9,16 +9,17 @@ from contextlib import closing
 from enum import Enum
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, create_model
+from pydantic import AfterValidator, BaseModel, Field, create_model
 
 import llmretry
 from llmretry._jobs.inputs import limits
-from llmretry.testing import Status
+from llmretry.testing import Stall, Status
 
-from ..support import failure_of
+from ..support import PATIENCE, failure_of
 from .jobs import STORED, rows
 
 
@@ -149,6 +150,79 @@ def test_a_mistyped_model_buys_nothing_from_a_fallback(job):
     assert [row["model"] for row in rows(job.output)] == ["better", "better", "spare"]
 
 
+@pytest.mark.parametrize("outage", [Status(503), Status(429), [Stall()]])
+def test_a_new_model_that_is_down_at_the_start_leaves_its_rows_to_the_fallback(job, outage):
+    job.write(*"abcdef")
+    job.run()
+    job.scripts["*"] = lambda request: "Hi" if request.json["model"] == "spare" else outage
+    client = job.provider.client(model="better", fallbacks=["spare"], start_timeout=1)
+    report = llmretry.run_batch(client, job.source, job.output, max_time=PATIENCE)
+    assert (report.answered, [row["model"] for row in rows(job.output)]) == (6, ["spare"] * 6)
+
+
+def test_a_mistyped_model_buys_nothing_from_a_fallback_for_new_rows_or_rows_without_ids(job):
+    client = {"fallbacks": ["spare"]}
+    job.run(source=[{"prompt": "a"}])
+    job.run(model="typo", client=client, source=[{"prompt": "b"}, {"prompt": "a"}], limit=1)
+    job.run(model="typo", client=client, source=[{"prompt": "a", "day": 2}])
+    assert "spare" not in {request.json["model"] for request in job.provider.requests}
+
+
+class Ticket(BaseModel):
+    label: Literal["bug", "praise"]
+    key: UUID = Field(default_factory=uuid4)
+
+
+def corrected(job, change):
+    [line] = rows(job.output)
+    line = line | change(line)
+    job.output.write_text(json.dumps(line) + "\n")
+    return line
+
+
+@pytest.mark.parametrize("has_journal", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda line: {},
+        lambda line: {"parsed": line["parsed"] | {"label": "praise"}},
+        lambda line: {"parsed": line["parsed"] | {"label": "spam"}},
+        lambda line: {"parsed": line["parsed"] | {"checked_by": "support"}},
+        lambda line: {"text": '{"label": "praise"}'},
+        lambda line: {"text": "It is a bug"},
+    ],
+)
+def test_a_typed_answer_stays_as_the_user_left_it(job, change, has_journal):
+    job.write("a")
+    job.scripts["*"] = '{"label": "bug"}'
+    job.run(output=Ticket)
+    line = corrected(job, change)
+    if not has_journal:
+        job.journal.unlink()
+    for day in 1, 2:
+        job.write({"id": "a", "prompt": "a", "day": day})
+        assert (job.run(output=Ticket), rows(job.output)) == ([], [line | {"day": day}])
+
+
+def test_a_correction_follows_its_row_can_be_undone_and_is_no_second_sample(job):
+    job.write("a")
+    job.run()
+    for text in "mine", "to a", "mine":
+        corrected(job, lambda _, text=text: {"text": text})
+        assert (job.run(), job.answers()) == ([], {"a": text})
+    corrected(job, lambda _: {"text": "last"})
+    job.write({"id": "a", "prompt": "b"}, *({"id": name, "prompt": "a"} for name in "xy"))
+    assert (job.run(), sorted(job.answers().values())) == (["a", "b"], ["last", "to a", "to b"])
+
+
+def test_the_report_counts_the_answers_that_came_back_from_the_journal(job):
+    job.write(*"ab")
+    restored = [(job.run(system=system), job.report.restored)[1] for system in "xyxxy"]
+    assert restored == [0, 0, 2, 0, 2]
+    job.output.unlink()
+    assert "2 answers came back from the journal" in job.command("--system", "x")[0]
+
+
 def test_a_deleted_output_comes_back_and_a_corrected_one_is_kept(job):
     job.write(*"ab")
     job.scripts["*"] = '"bug"'
@@ -212,6 +286,15 @@ def test_a_large_rebuy_has_to_be_asked_for(job):
     assert len(job.run(seed=1, limit=5)) == 5
     assert job.command("--seed", "1")[1] == 2
     assert job.command("--seed", "1", "--redo")[1] == 0
+
+
+def test_editing_every_row_of_an_input_without_ids_is_a_large_rebuy(job):
+    def lines(words, start=0):
+        return [{"prompt": f"{words} {n}"} for n in range(start, start + 110)]
+
+    job.run(source=lines("Label"))
+    assert "their prompts changed" in str(failure_of(job.run, source=lines("Classify")))
+    assert len(job.run(source=lines("Label", start=105))) == 105
 
 
 def test_new_rows_and_a_small_share_of_edits_are_no_large_rebuy(job):
