@@ -21,6 +21,8 @@ from .settings import Settings, tokens_written
 _SAMPLE = 2000
 #: How many tokens an answer is taken to have, with no stored answer and no max_tokens to go by.
 USUAL_ANSWER = 300
+# Without max_tokens, at least this many tokens of output are set aside for a call in flight.
+_LONG_ANSWER = 2000
 
 
 class Forecast(NamedTuple):
@@ -72,23 +74,26 @@ class Bill:
 
     @property
     def has_room(self) -> bool:
-        """Under a budget, no more calls are in flight than have shown what a call costs."""
+        """Under a budget, a run widens slowly: each call that has shown its cost allows another."""
         return len(self._booked) < max(self._examples, 1)
 
     def book(self, place: int, row: InputRow) -> Stop | None:
         """Set aside the most that a row should cost, or name the budget that forbids it."""
         if not self._has_budget:
             return None
-        estimate, others = self._input_tokens(row), self._booked.values()
-        most = self._booking(estimate, max(self._settings.request.max_tokens or 0, self._longest))
-        # If a call alone needed room for all of max_tokens, a small budget would buy nothing.
-        needed = most if others else self._booking(estimate, self._longest)
-        all_tokens = self._spent_tokens + sum(each.tokens for each in others) + needed.tokens
-        if self._token_budget is not None and all_tokens > self._token_budget:
-            return "token_budget"
-        cost = self._spent_cost + sum(each.cost for each in others) + needed.cost
-        if self._max_cost is not None and round(cost, 12) > self._max_cost:
-            return "max_cost"
+        estimate, cap = self._input_tokens(row), self._settings.request.max_tokens
+        output = max(cap, self._longest) if cap else max(_LONG_ANSWER, 4 * self._longest)
+        most = needed = self._booking(estimate, output, reasks=self._settings.request.reask)
+        # Without a max_tokens that the budget could pay for, no amount is safe. The end of the
+        # budget then goes one call at a time, so that only the last call can pass it.
+        if not self._booked and (not cap or self._passed_by(most.tokens, most.cost)):
+            needed = self._booking(estimate, self._longest, reasks=0)
+        calls = [needed, *self._booked.values()]
+        if spent := self._passed_by(
+            self._spent_tokens + sum(call.tokens for call in calls),
+            self._spent_cost + sum(call.cost for call in calls),
+        ):
+            return spent
         self._booked[place] = most
         return None
 
@@ -144,8 +149,16 @@ class Bill:
         except ConfigError:  # the row will fail without being sent
             return 0
 
-    def _booking(self, estimated_input: int, output: int) -> _Booking:
+    def _passed_by(self, all_tokens: int, cost: float) -> Stop | None:
+        if self._token_budget is not None and all_tokens > self._token_budget:
+            return "token_budget"
+        is_too_dear = self._max_cost is not None and round(cost, 12) > self._max_cost
+        return "max_cost" if is_too_dear else None
+
+    def _booking(self, estimated_input: int, output: int, *, reasks: int) -> _Booking:
         """At the dearest model's prices, as any of them may answer."""
-        read, is_flex = estimated_input + self._excess, self._settings.request.flex
-        costs = (each.cost(Usage(read, output), half_price=is_flex) or 0 for each in self._prices)
-        return _Booking(estimated_input, read + output, max(costs, default=0))
+        # Each reask sends the prompt again, with the answers so far.
+        read = sum(estimated_input + asked * output for asked in range(reasks + 1)) + self._excess
+        written, is_flex = (reasks + 1) * output, self._settings.request.flex
+        costs = (each.cost(Usage(read, written), half_price=is_flex) or 0 for each in self._prices)
+        return _Booking(estimated_input, read + written, max(costs, default=0))

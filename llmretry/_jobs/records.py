@@ -24,8 +24,7 @@ ANSWER_FIELDS = (
 )
 _RESERVED = frozenset({"format_version", "id", *ANSWER_FIELDS, "fingerprint"})
 _ANSWER_LINE = re.compile(
-    re.escape(_LINE_START.encode())
-    + rb'("[^"\\]*(?:\\["\\]?[^"\\]*)*+"|-?\d+), (.*), "fingerprint": "(\w+)"',
+    re.escape(_LINE_START.encode()) + rb'("(?:[^"\\]+|\\.)*+"|-?\d+), (.*), "fingerprint": "(\w+)"',
     re.DOTALL,
 )
 _INVALID = object()

@@ -58,6 +58,26 @@ def test_one_short_answer_does_not_let_many_long_ones_past_the_budget(job):
     assert job.report.cost == 31
 
 
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({"max_tokens": 30}, 100), ({"max_tokens": 30, "output": int, "reask": 1}, 100), ({}, 129)],
+)
+def test_answers_that_grow_pass_the_budget_only_without_max_tokens_and_by_one_call(
+    job, options, most
+):
+    job.write(*MANY)
+    job.scripts = dict.fromkeys(MANY[:25], "1") | {"*": ["a"] * 30}
+    job.run(client=PRICED, max_cost=100, concurrency=32, **options)
+    assert (25 < job.report.cost <= most, job.report.stopped_by) == (True, "max_cost")
+
+
+def test_max_tokens_makes_a_budget_safe_from_one_long_answer(job):
+    job.write(*MANY)
+    job.scripts = dict.fromkeys(MANY[:25], "1") | {"*": ["a"] * 30}
+    job.run(client=PRICED, max_cost=40, max_tokens=30)
+    assert job.report.cost == 11
+
+
 def test_token_budget_counts_the_calls_in_flight(job):
     job.write(*MANY)
     sent = job.run(token_budget=200, concurrency=32)

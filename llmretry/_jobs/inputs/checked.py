@@ -6,6 +6,7 @@ import weakref
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -31,6 +32,7 @@ _BOOKKEEPING = {
 }
 _CONTAINERS = frozenset({dict, list})
 _DEEPEST = 100
+_NEARBY = 8192  # bytes
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -54,6 +56,10 @@ class InputRow(NamedTuple):
         return fields
 
 
+# `InputRow._make`, without a call in Python for each of a million rows.
+_as_row: Callable[[Any], InputRow] = partial(tuple.__new__, InputRow)
+
+
 def digest(value: object) -> str:
     return sha256(_sorted_json(value).encode()).hexdigest()[:20]
 
@@ -66,14 +72,20 @@ class Spool:
         self._file = SpooledTemporaryFile(max_size=4 << 20, dir=str(folder))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
+        self._block, self._block_start = b"", 0  # the part of the file that was read last
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, place: int) -> InputRow:
-        start = self._offsets[place]
-        self._file.seek(start)
-        return InputRow(*marshal.loads(self._file.read(self._offsets[place + 1] - start)))
+        start, end = self._offsets[place : place + 2]
+        if start < self._block_start or end > self._block_start + len(self._block):
+            # Rows are read backwards as often as forwards, so the block has those on both sides.
+            self._block_start = self._file.seek(max(start - _NEARBY, 0))
+            self._block = self._file.read(end + _NEARBY - self._block_start)
+        return _as_row(
+            marshal.loads(self._block[start - self._block_start : end - self._block_start])
+        )
 
     def append(self, row: InputRow) -> int:
         """Returns the row's size. Every row is added before any is read."""
@@ -159,7 +171,7 @@ class Inputs:
         elif not str(row_id).isascii() and row_id != str(row_id).encode(errors="replace").decode():
             raise ValueError(f'has an "{id_name}" that is not valid Unicode')
         data = fields if is_flat else _data_in(fields)
-        return InputRow(row_id, prompt, system, attachment, data, not_carried, number)
+        return _as_row((row_id, prompt, system, attachment, data, not_carried, number))
 
     def _id_for(self, content: object) -> str:
         """A row is named by its content, so that it keeps its name wherever it moves."""
@@ -179,7 +191,7 @@ class Inputs:
         if place == limits.MOST_ROWS:
             raise ConfigError(f"{self._source.name} {limits.TOO_MANY_ROWS}.")
         size = self.rows.append(row)
-        # A file's reader has measured its rows. Here a template's cell is counted twice.
+        # A file's reader has measured its rows. With a template, a cell is in the prompt as well.
         if self._source.path is None and size > limits.LARGEST_ROW * (1 + bool(self.template)):
             raise ValueError(limits.ROW_TOO_LARGE)
         self.places[key] = place
