@@ -80,7 +80,7 @@ def http_client(
 
 
 class _SharedClient(httpx2.Client):
-    """Many SDK objects may have it, and each closes it. So that closes only idle connections."""
+    """Stays usable after `close`, which drops only idle connections, as SDK objects share it."""
 
     def close(self) -> None:
         self._transport.close()
@@ -131,12 +131,13 @@ class _Transport(httpx2.BaseTransport):
         self._direct.take()
 
     def _jar_for(self, request: httpx2.Request) -> httpx2.Cookies:
-        return self._cookies_of((account_of(_headers_of(request)), request.url.params.get("key")))
+        query = {name.lower(): value for name, value in request.url.params.items()}
+        return self._cookies_of((account_of(_headers_of(request)), account_of(query)))
 
     def _send(self, request: httpx2.Request) -> httpx2.Response:
         url = str(request.url)
         origin = split_url(url)[0]
-        # A redirect inherits the extensions, so this tells one that has left the first origin.
+        # A redirect keeps the request's extensions, so this spots one that goes to another origin.
         if request.extensions.setdefault("llmretry_origin", origin) != origin:
             return self._send_once(request, self._options.elsewhere())
         if is_relayed(request.method, url) and (ours := sdk_request(_outgoing(request, url))):
@@ -202,12 +203,13 @@ def _failed(request: httpx2.Request, ours: SdkRequest, failure: Failure) -> http
     raised = _as_httpxs(form, error) if form else error
     if may_retry or "x-stainless-lang" not in request.headers:
         raise raised
-    # The OpenAI and Anthropic SDKs retry what a transport raises. Each has ways around that.
+    # The OpenAI and Anthropic SDKs would retry what a transport raises. OpenAI's lets its own
+    # exceptions through. Anthropic's does not retry a failure while it reads the body.
     if ours.protocol != "anthropic":
         raise _as_the_sdks("openai", raised, request)
     if not ours.streaming:
         return httpx2.Response(200, headers=advice, stream=_Failing(raised))
-    # A 200 would raise only once the stream is read. The body of an error is read at once.
+    # A streamed 200 would raise only in the user's loop. An error's body is read at once.
     own = _as_the_sdks("anthropic", raised, request)
     return httpx2.Response(502, headers=advice, stream=_Failing(own))
 

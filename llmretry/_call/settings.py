@@ -39,7 +39,7 @@ class Lineup:
             if name in options:
                 lists[name] = [_checked(each, primary) for each in options[name]]
             elif "api_key" in options:  # a tenant's calls must not land on the owner's bill
-                lists[name] = [kept for each in others if (kept := _on_key(each, primary))]
+                lists[name] = [kept for each in others if (kept := on_key(each, primary))]
         return Lineup(primary, **lists)
 
     def models(self) -> tuple[Model, ...]:
@@ -123,7 +123,7 @@ def _moved(replicas: Sequence[Other], old: str, new: str) -> list[Other]:
     ]
 
 
-def _on_key(other: Other, primary: Model) -> Other | None:
+def on_key(other: Other, primary: Model) -> Other | None:
     """What is left of `other` without the models that have another key than the primary's."""
 
     def is_free(endpoint: Endpoint) -> bool:

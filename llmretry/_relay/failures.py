@@ -23,9 +23,11 @@ from .._base.errors import (
 )
 from .._http.request import split_url
 
-# They describe the body as it travelled, and we hand it over decoded.
+# These describe the body as it travelled, and we hand it over decoded.
 _FRAMING_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
-# The status that stands for a failure to which the server gave none. Any other is a 502.
+# The SDK would apply these to its own address, whichever server had sent them.
+_ORIGINS_HEADERS = ("set-cookie", "location")
+# The status for a failure that came without one. An error that is not listed gets 502.
 _STATUSES: dict[type[LLMError], int] = {
     RateLimited: 429,
     QuotaExceeded: 429,
@@ -61,9 +63,12 @@ class Failure(NamedTuple):
     may_retry: bool = False
 
 
-def form_of(error: LLMError, attempt: Attempt | None, url: str) -> ErrorResponse | Break:
+def form_of(
+    error: LLMError, attempt: Attempt | None, url: str, *, is_own: bool
+) -> ErrorResponse | Break:
     """The server's own error response if it gave one, or else the nearest thing to `error`."""
-    headers, sent = decoded(attempt.headers if attempt else {}), (attempt and attempt.status) or 0
+    headers = passed_on(attempt.headers if attempt else {}, is_own=is_own)
+    sent = (attempt and attempt.status) or 0
     if attempt and (sent >= 400 or (sent in (307, 308) and _stays_at_origin(url, headers))):
         return ErrorResponse(sent, headers, attempt.error_body)
     is_not_http = isinstance(error, ProtocolError) and not sent
@@ -85,13 +90,15 @@ def break_of(error: LLMError, *, has_connected: bool = True) -> Break:
         return Break.SILENCE if has_connected else Break.NO_CONNECTION_IN_TIME
     if not has_connected:
         return Break.NO_CONNECTION
-    # A server that hangs up in good order, and only too early, raises no error of the system's.
+    # A reset has an errno. A server that only closes the connection too early causes none.
     is_reset = getattr(error.__cause__, "errno", None) or isinstance(error, Cancelled)
     return Break.RESET if is_reset else Break.CUT
 
 
-def decoded(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name not in _FRAMING_HEADERS}
+def passed_on(headers: Mapping[str, str], *, is_own: bool) -> dict[str, str]:
+    """The headers of a response that the SDK gets. `is_own` is whether its own model sent them."""
+    dropped = _FRAMING_HEADERS if is_own else _FRAMING_HEADERS + _ORIGINS_HEADERS
+    return {name: value for name, value in headers.items() if name not in dropped}
 
 
 def _stays_at_origin(url: str, headers: Mapping[str, str]) -> bool:

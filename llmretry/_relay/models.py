@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult
 
 from .._base.errors import ConfigError
@@ -17,13 +17,14 @@ from .._memory.memory import Memory
 from .._protocols.base import ProtocolName
 from .._providers.endpoint import KEY_HEADERS, Endpoint, resolve
 from .._providers.rows import PROVIDERS, base_of, provider_named_in, split_name
-from .request import Account, SdkRequest, account_of
+from .request import Account, SdkRequest
+from .sharing import Sharing, Uses, models_for
 
 log = logging.getLogger("llmretry")
 
 # The deadline of a plain request that nobody has set one for. It is the SDKs' own default.
 _PLAIN_TIMEOUT = 600.0
-# The providers whose key an SDK may have been given, so that the environment need not have it.
+# A fallback at one of these providers needs no key in the environment, as it may use the SDK's.
 _SDK_MAKERS = ("openai", "anthropic", "gemini")
 
 
@@ -37,16 +38,29 @@ class _Named:
     endpoint: Endpoint | ConfigError
 
 
+class _Asked(NamedTuple):
+    """All that decides which models a request has."""
+
+    base_url: str
+    protocol: ProtocolName
+    generates: bool
+    is_bedrock: bool
+    model: str
+    account: Account
+    sharing: Sharing
+
+
 class Models:
     def __init__(self, connection: ConnectionOptions, options: Mapping[str, Any]) -> None:
-        """`options` are a client's. In those, a client is given as the tuple of its models."""
+        """`options` are a `Client`'s, with each fallback client replaced by its models."""
         self._connection = connection
         self._connections: dict[str, Connections] = {}
         self._replicas = [_looked_up(other) for other in options["replicas"]]
         self._fallbacks = [_looked_up(other) for other in options["fallbacks"]]
-        # Only a request says where the SDK's model is. Until then this one holds its settings.
+        # Only a request tells the SDK's model and address, so a placeholder holds the settings.
         unknown = Model(resolve("?", "chat", "http://invalid"), Connections(connection), Memory())
         self._unknown = configured(unknown, options)
+        self._uses = Uses()
         self._lineup = lru_cache(maxsize=256)(self._new_lineup)
         self._under = lru_cache(maxsize=256)(self._new_under)
 
@@ -57,9 +71,10 @@ class Models:
 
     def of(self, request: SdkRequest, timeout: float | None, *, once: bool) -> tuple[Model, ...]:
         """`timeout` is what the user gave the SDK. With `once`, no model has retries."""
-        target, account = request.target, account_of(request.written.headers)
-        place = target.base_url, target.protocol, target.generates, request.model, account
-        return self._under(place, target.is_bedrock, request.streaming, timeout, once)
+        target = request.target
+        place = target.base_url, target.protocol, target.generates, target.is_bedrock
+        asked = _Asked(*place, request.model, request.account, self._uses.add(request))
+        return self._under(asked, request.streaming, timeout, once)
 
     def close(self) -> None:
         for connections in self._connections.copy().values():
@@ -69,20 +84,13 @@ class Models:
                 model.close()
 
     def _new_under(
-        self, place: Any, is_bedrock: bool, streaming: bool, timeout: float | None, once: bool
+        self, asked: _Asked, streaming: bool, timeout: float | None, once: bool
     ) -> tuple[Model, ...]:
-        models = self._lineup(*place, is_bedrock)
+        models = self._lineup(asked)
         return tuple(_under_the_sdks_limits(m, streaming, timeout, once=once) for m in models)
 
-    def _new_lineup(
-        self,
-        base_url: str,
-        protocol: ProtocolName,
-        generates: bool,
-        name: str,
-        account: Account,
-        is_bedrock: bool,
-    ) -> list[Model]:
+    def _new_lineup(self, asked: _Asked) -> list[Model]:
+        base_url, protocol, generates, is_bedrock, name, account, sharing = asked
         endpoint = _as_a_clients(resolve(name, protocol, base_url), dict(account))
         if is_bedrock:
             endpoint = replace(endpoint, provider=PROVIDERS["bedrock"])
@@ -91,7 +99,8 @@ class Models:
         primary = replace(self._unknown, endpoint=endpoint, connections=connections)
         # Another model's vectors cannot be compared with this one's.
         fallbacks = _behind(endpoint, self._fallbacks) if generates else ()
-        models = Lineup(primary, _behind(endpoint, self._replicas), fallbacks).models()
+        lineup = Lineup(primary, _behind(endpoint, self._replicas), fallbacks)
+        models = models_for(lineup, account, sharing)
         return [_speaking(model, protocol, generates=generates) for model in models]
 
 
@@ -128,10 +137,10 @@ def _behind(primary: Endpoint, others: Sequence[Other | _Named]) -> list[Other]:
 
 
 def _as_a_clients(endpoint: Endpoint, account: dict[str, str]) -> Endpoint:
-    """With the key where a `Client` keeps it, so that the two are known as one account."""
+    """`endpoint` with the SDK's key, stored as a `Client` stores it, so both share its limits."""
     keys = [account.pop(name) for name in KEY_HEADERS if name in account]
     key = keys[0].removeprefix("Bearer ") if keys else None
-    if key and key.startswith("AWS4"):  # a signature, where a `Client` has no key
+    if key and key.startswith("AWS4"):  # a `Client` that signs its requests has no key
         key, account = None, {}
     elif len(distinct := {each.removeprefix("Bearer ") for each in keys}) > 1:
         key = " ".join(sorted(distinct))  # such as a gateway's key, and a tenant's behind it
@@ -139,7 +148,7 @@ def _as_a_clients(endpoint: Endpoint, account: dict[str, str]) -> Endpoint:
 
 
 def _speaking(model: Model, protocol: ProtocolName, *, generates: bool) -> Model:
-    """`model` at the path for the SDK's protocol, if its provider has that beside its usual one."""
+    """Point `model` at Chat Completions or embeddings, if the SDK asks for one and it has them."""
     endpoint = model.endpoint
     if protocol != "chat" or endpoint.protocol_name not in ("chat", "responses"):
         return model
@@ -156,7 +165,7 @@ def _under_the_sdks_limits(
     settings = {**model.settings, "max_retries": 0} if once else {**model.settings}
     if timeout:
         names = ["start_timeout", "idle_timeout", "request_timeout"]
-        if not model.endpoint.traits.heartbeats:  # so that hidden work is a pause like any other
+        if not model.endpoint.traits.heartbeats:  # the SDK alone would time out on silent thinking
             names.append("thinking_timeout")
         settings |= {name: min(timeout, settings.get(name) or timeout) for name in names}
     policy = Policy(**{"request_timeout": _PLAIN_TIMEOUT, **settings})

@@ -19,7 +19,7 @@ _NEUTRAL_HEADERS = (
     *("anthropic-beta", "openai-beta", "traceparent", "tracestate"),
     *("x-vertex-ai-llm-request-type", "x-vertex-ai-llm-shared-request-type"),
 )
-# The version of Anthropic's API that each cloud has its own name for.
+# The usual version of Anthropic's API. Each cloud calls it something else, and adds that itself.
 _OLD_VERSION = "2023-06-01"
 
 
@@ -80,7 +80,7 @@ def _check_needs_nothing_stored(request: SdkRequest) -> None:
 def _with_model(request: SdkRequest, model: str) -> Json:
     """A copy of the body, with `model` wherever that names one."""
     body = dict(request.document)
-    if request.protocol == "gemini":  # only its embeddings name one
+    if request.protocol == "gemini":  # only its embedding requests have a model in the body
         model = f"models/{model.removeprefix('models/')}"
         if isinstance(body.get("requests"), list):
             body["requests"] = [{**each, "model": model} for each in body["requests"]]
@@ -97,13 +97,13 @@ def _fit_claude(
     version = str(body.pop("anthropic_version", written.get("anthropic-version")))
     if betas := body.pop("anthropic_beta", None):
         headers["anthropic-beta"] = ",".join(betas)
-    body.pop("user_profile_id", None)  # one of the primary's account
+    body.pop("user_profile_id", None)  # it belongs to the primary's account
     body["model"] = endpoint.model
     if request.streaming:
         body["stream"] = True
     if endpoint.cloud:
         endpoint.cloud.adapt_body(body, "anthropic", {**headers, **endpoint.extra_headers})
-    # The SDK wrote the body for its version, and reads the answer in that.
+    # Any other version goes along, because the SDK expects the answer in that version.
     if version != _OLD_VERSION and re.fullmatch(r"[\d-]+", version):
         if endpoint.cloud:
             body["anthropic_version"] = version

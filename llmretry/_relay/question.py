@@ -74,7 +74,7 @@ class _Passed(ModelRequest):
         return self._demand
 
     def replacement(self, error: LLMError, attempt: Attempt) -> ModelRequest | None:
-        """The same again, if a credential of ours has expired."""
+        """Note the failure. If a credential of ours has expired, ask to be sent once more."""
         self.failures.append(Failed(error, attempt))
         if self.may_renew and self._model.endpoint.renew(error):
             self.may_renew = False
@@ -88,6 +88,6 @@ class _Passed(ModelRequest):
 def _copy_of(written: HttpRequest) -> HttpRequest:
     """Each attempt needs its own, because auth may change it."""
     for name, value in written.headers.items():
-        if "\n" in value or "\r" in value:  # http.client would quote it, and it may be a key
+        if "\n" in value or "\r" in value:  # http.client's error would show the value, maybe a key
             raise ConfigError(f"The header {name} holds a line break. Remove it.")
     return HttpRequest(written.url, dict(written.headers), written.body)

@@ -57,7 +57,7 @@ def reader_for(request: SdkRequest, endpoint: Endpoint) -> ResponseReader:
 class _GenerationReader:
     """Judges a generation. It accepts what ended as the server meant it to, if an SDK can read it.
 
-    That is more than a `Reply` can be made from.
+    That includes some responses for which a `Client` raises, such as a tool call that was cut.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class _GenerationReader:
 
     @property
     def _may_pass_on(self) -> bool:
-        """Whether a stream has begun for good, so that no retry is lost by showing it."""
+        """Whether the stream has output. Until then it is held back, so that it can be retried."""
         progress = self.progress
         return not self._framer.is_plain and bool(progress.outputs or progress.provider_tool_began)
 
@@ -188,8 +188,8 @@ class RewritingReader(_GenerationReader):
 class PlainReader(_GenerationReader):
     """Passes a plain answer on, once it is accepted.
 
-    A short one is decoded as soon as it may be whole, in case its body lingers. A long one waits
-    for the caller's thread, where the memory that the SDK last parsed in is there to be used again.
+    A short one is decoded as soon as it may be whole, in case the server leaves the body open.
+    A long one is decoded on the caller's thread, which can reuse memory that the SDK has freed.
     """
 
     def __init__(self, endpoint: Endpoint, request: SdkRequest) -> None:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from .._attempt.attempt import Attempt
 from .._base import clock
 from .._base.errors import LLMError, StartTimeout, TotalTimeout
 from .._base.events import Done
@@ -14,15 +15,16 @@ from .._base.status_line import StatusLine
 from .._call.blame import hint_of, is_too_long
 from .._call.model import Model
 from .._call.runner import OnEvent, Runner
-from .failures import ErrorResponse, Failure, decoded, form_of
+from .failures import Break, ErrorResponse, Failure, form_of, passed_on
 from .models import Models
 from .question import Relayed
 from .readers import LastPiece
 from .request import SdkRequest
 from .tries import Tries, tries_of
 
-# The try after so many start timeouts gets the wider window, as a retry of our own would.
+# After this many start timeouts, the SDK's next try gets the wider window, as our own retry would.
 _TIMEOUTS_BEFORE_LONG_WINDOW = 2
+_BINARY_STREAM, _TEXT_STREAM = "application/vnd.amazon.eventstream", "text/event-stream"
 
 
 class RelayedResponse(NamedTuple):
@@ -38,7 +40,7 @@ class Relay:
         self._on_event, self._progress = on_event, progress
 
     def answer(self, request: SdkRequest, timeout: float | None) -> RelayedResponse | Failure:
-        """Wait for the first payload or the whole plain answer. `timeout` is the SDK's user's."""
+        """Wait for a first payload or a whole plain answer. `timeout` is the one set on the SDK."""
         tries = tries_of(request)
         outcome = tries.ending or self._try(request, timeout, tries)
         if isinstance(outcome, Failure):
@@ -65,15 +67,18 @@ class Relay:
         except Exception as error:
             if not (isinstance(error, LLMError) and call.failed_with(error)):
                 return Failure(error, None)
-            failure = _failure(request, question, call, error)
-            tries.start_timeouts += isinstance(failure.error, StartTimeout)
-            may_retry = sdk_counts and _is_worth_a_retry(call, error, failure, tries, total)
-            return failure._replace(may_retry=may_retry)
+            shown, failed = _to_show(question, call, error)
+            is_own = any(failed is each.attempt for each in question.failures)
+            form = form_of(shown, failed, request.written.url, is_own=is_own)
+            tries.start_timeouts += isinstance(shown, StartTimeout)
+            is_worth_it = error.transient or _would_retry_alone(form, failed)
+            may_retry = sdk_counts and is_worth_it and _may_retry(call, error, shown, tries, total)
+            return Failure(shown, form, may_retry)
         assert call.deciding and call.deciding.attempt.status
         attempt, model = call.deciding.attempt, call.deciding.model
-        headers = decoded(attempt.headers)
-        if model is not models[0]:
-            _as_the_sdks_own(headers, request)
+        headers = passed_on(attempt.headers, is_own=model is models[0])
+        if request.streaming and model is not models[0]:
+            headers["content-type"] = _BINARY_STREAM if request.target.is_bedrock else _TEXT_STREAM
         headers["llmretry-name"] = quote(model.name, safe=" :/@")
         headers["llmretry-host"] = model.endpoint.base.netloc
         return RelayedResponse(call.deciding.attempt.status, headers, body)
@@ -97,7 +102,8 @@ class BodyStream:
         for event in chain([self._first], self._events):
             if type(event) is bytes:
                 yield event
-            elif type(event) is LastPiece:  # an SDK closes at the end mark, so end the call first
+            elif type(event) is LastPiece:
+                # An SDK closes the stream at the end mark, so that waits until the call has ended.
                 last = event
         self._call.result()  # which raises if another thread has closed this stream
         yield last
@@ -117,38 +123,32 @@ def _within(models: Sequence[Model], seconds: float) -> tuple[Model, ...]:
     return replace(models[0], policy=policy), *models[1:]
 
 
-def _as_the_sdks_own(headers: dict[str, str], request: SdkRequest) -> None:
-    """Change another model's headers into ones that are right at the SDK's address."""
-    headers.pop("set-cookie", None)
-    if request.streaming:
-        binary, text = "application/vnd.amazon.eventstream", "text/event-stream"
-        headers["content-type"] = binary if request.target.is_bedrock else text
+def _to_show(question: Relayed, call: Runner, error: LLMError) -> tuple[LLMError, Attempt | None]:
+    """The failure that the SDK raises: its own model's if it can be, as the user's code expects."""
+    flight = call.deciding
+    if not flight or isinstance(error, TotalTimeout):
+        return error, None
+    # If a fallback may have had effects at its server, the user must hear of that failure.
+    if question.failures and flight.may_be_repeated:
+        return question.failures[-1]
+    return error, flight.attempt
 
 
-def _failure(request: SdkRequest, question: Relayed, call: Runner, error: LLMError) -> Failure:
-    """The failure of the SDK's own model, if it had one. That is what its user's code expects."""
-    flight, attempt = call.deciding, None
-    if flight and not isinstance(error, TotalTimeout):
-        attempt = flight.attempt
-        if question.failures and flight.may_be_repeated:  # or else another may have had effects
-            error, attempt = question.failures[-1]
-    return Failure(error, form_of(error, attempt, request.written.url))
+def _would_retry_alone(form: ErrorResponse | Break, attempt: Attempt | None) -> bool:
+    """Without us, an SDK retries any broken connection, and any 5xx that the server lets it."""
+    if isinstance(form, Break):
+        return True
+    return bool(attempt and (attempt.status or 0) >= 500 and "x-should-retry" not in form.headers)
 
 
-def _is_worth_a_retry(
-    call: Runner, error: LLMError, failure: Failure, tries: Tries, total: float | None
+def _may_retry(
+    call: Runner, error: LLMError, shown: LLMError, tries: Tries, total: float | None
 ) -> bool:
-    """Whether the SDK may try again after a call that ended with `error`."""
+    """Whether another try is safe and in time. The call ended with `error`, shown as `shown`."""
     flight = call.deciding
     if isinstance(error, TotalTimeout) or not (flight and flight.may_be_repeated):
         return False
-    assert isinstance(failure.error, LLMError)
-    hint = hint_of(failure.error)
+    hint = hint_of(shown)
     if is_too_long(hint, flight.model.policy):
         return False
-    if total and clock.now() + (hint or tries.next_wait) >= tries.began + total:
-        return False
-    if error.transient or not isinstance(failure.form, ErrorResponse):
-        return True
-    # Alone, an SDK would retry any 5xx that the server does not forbid it to.
-    return (flight.attempt.status or 0) >= 500 and "x-should-retry" not in failure.form.headers
+    return not total or clock.now() + (hint or tries.next_wait) < tries.began + total

@@ -48,9 +48,9 @@ class Target(NamedTuple):
 
     protocol: ProtocolName
     generates: bool
-    #: As a `Client` would be given it.
+    #: The ``base_url`` that a `Client` would need to reach the same address.
     base_url: str
-    #: The model's name, if the URL has it, and where.
+    #: The model's name, if the URL has it, and its position in the URL.
     model: str | None
     model_span: tuple[int, int] | None
     streams: bool
@@ -83,6 +83,7 @@ class SdkRequest:
     def __init__(self, written: HttpRequest, target: Target, document: Json) -> None:
         self.written, self.target, self.document = written, target, document
         self.protocol = target.protocol
+        self.account = account_of(written.headers)
         self.model = (target.model or str(document.get("model") or "")).strip() or "unnamed"
         self.streaming = target.streams or bool(document.get("stream"))
         #: Whether the response holds an answer. A background job's holds only its id.

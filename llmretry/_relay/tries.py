@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from .._base import clock
-from .failures import Failure
+from .failures import ErrorResponse, Failure
 from .request import SdkRequest
 
 # The longest waits of the OpenAI and Anthropic SDKs: before their first retry, and before any.
@@ -20,14 +20,14 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.5, 8.0
 
 @dataclass(slots=True)
 class Tries:
-    """What one call of an SDK has come to, over its tries so far."""
+    """What is kept from one try of an SDK's call to the next."""
 
-    url: str
+    request: SdkRequest
     #: The present try, from 0. It is None if the SDK makes only one.
     number: int | None
     began: float
     start_timeouts: int = 0
-    #: How the call has ended for good, if it has. A further try gets the same, and sends nothing.
+    #: A failure that must not be retried. If the SDK tries anyway, it gets this again at once.
     ending: Failure | None = None
 
     @property
@@ -45,20 +45,29 @@ _failed: ContextVar[Tries | None] = ContextVar("llmretry_tries", default=None)
 
 
 def tries_of(request: SdkRequest) -> Tries:
-    url, number = request.written.url, _number_of_try(request.written.headers)
+    number = _number_of_try(request.written.headers)
     if earlier := _failed.get():
         _failed.set(None)
-        if number and (earlier.url, earlier.number) == (url, number - 1):
-            earlier.number = number
+        if number and earlier.number == number - 1 and _is_same(earlier.request, request):
+            # An SDK answers a 401 with a new token, which may succeed where the old one failed.
+            was_refused = earlier.ending and isinstance(earlier.ending.form, ErrorResponse)
+            if was_refused and earlier.request.account != request.account:
+                earlier.ending = None
+            earlier.request, earlier.number = request, number
             return earlier
-    return Tries(url, number, clock.now())
+    return Tries(request, number, clock.now())
+
+
+def _is_same(first: SdkRequest, second: SdkRequest) -> bool:
+    """The number alone is no proof, because a call's first try may fail before it reaches us."""
+    return (first.written.url, first.written.body) == (second.written.url, second.written.body)
 
 
 def _number_of_try(headers: Mapping[str, str]) -> int | None:
     count = headers.get("x-stainless-retry-count", "")
     if count.isdecimal():
         return int(count)
-    if "x-stainless-lang" in headers:  # the user has left the count out, and the SDK keeps one
+    if "x-stainless-lang" in headers:  # the SDK counts, though its user has removed the header
         return 0
     return _number_of_googles_try() if "x-goog-api-client" in headers else None
 
@@ -66,7 +75,7 @@ def _number_of_try(headers: Mapping[str, str]) -> int | None:
 def _number_of_googles_try() -> int | None:
     """Google's SDK retries only with ``retry_options``, and nothing in a request shows those.
 
-    So we look up the stack for its retry loop. If that is not found, we count as we do without it.
+    So we look up the stack for its retry loop. If that is not found, we do the retrying.
     """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "_request_once":
