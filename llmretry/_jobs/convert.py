@@ -34,7 +34,7 @@ class Converter:
     ) -> None:
         self._journal, self._settings, self._checkpoint = journal, settings, checkpoint
         self._last_known = journal.last_number()
-        # Both hold hashes, and give the number of an answer that the journal had at the start.
+        # From a hash to the number of an answer that the journal had at the start.
         self._by_bytes: dict[int, int] = {}
         self._by_identity: dict[bool, dict[int, int]] = {}  # for today's format, and for old ones
         #: By an entry's number: whether a line of the output was found to show it.

@@ -171,7 +171,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _is_torn(data: bytes, *, is_first: bool) -> bool:
-    # A file's only line is ours to drop only if it starts as ours do. A power cut can leave zeros.
+    # A first line may be a stranger's, so it must start as ours do. A power cut can leave zeros.
     start = data[: len(_LINE_START)].rstrip(b"\0")
     return (not is_first or _LINE_START.startswith(start)) and is_unfinished(data)
 

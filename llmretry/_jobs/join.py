@@ -82,8 +82,9 @@ class Join:
         return sorted(places, key=self.entries.__getitem__)
 
     def _hand_out(self, kind: Kind) -> None:
+        """First each entry is offered to its owner, and then the rest to any row that they fit."""
         places, rows = self._inputs.places, self._inputs.rows
-        spares: set[int] = set()  # hashes of fingerprints, which take less memory
+        spares: set[int] = set()  # a hash of the fingerprint of each entry that its owner left
         taken = bytearray()  # by the entry's number
         for entry in stoppable(self._journal.entries(kind), self._checkpoint):
             if not taken:
@@ -111,7 +112,7 @@ class Join:
                 if not self._take(waiting[-1], rows[waiting[-1]], entry):
                     continue
                 waiting.pop()
-                # The row that had it was not edited: its id has passed to another row.
+                # The answer is still in use, so its old owner is a new row and not a rebuy.
                 before = places.get(entry.owner)
                 if before is not None and self.outdated[before] == entry.number:
                     self.outdated[before] = 0
@@ -121,7 +122,7 @@ class Join:
         return self._settings.held_under(fingerprint) if kind == "held" else fingerprint
 
     def _take(self, place: int, row: InputRow, entry: Entry) -> bool:
-        """Give a row an entry with its fingerprint, unless that is an answer of no use today."""
+        """Give a row an entry that fits it. Returns False for an answer that is unusable today."""
         if entry.kind == "held" and (answer := self._answer_in(entry, row)):
             entry = answer
             self._journal.change(

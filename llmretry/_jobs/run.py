@@ -209,7 +209,7 @@ class Run:
                 "Remove it and set it for the run, with one job for each value. "
                 "If it is only data, rename it.",
             )
-        # Building a request is slow, and little can be wrong with plain text.
+        # Building a request is slow, and plain text can always be sent.
         if _is_plain_text(row.prompt) and (row.system is None or _is_plain_text(row.system)):
             return
         try:

@@ -3,6 +3,7 @@
 Users keep fingerprints in their files, so the recipes here are part of the output's format.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from json.encoder import encode_basestring_ascii as quoted
@@ -27,7 +28,7 @@ class Settings:
         self.primary_names = [model.endpoint.model for model in models if not model.rank]
         self._options = options
         self.request = request = Request("", options)
-        #: All that decides an answer, apart from the row and from where a token limit cuts it.
+        #: The settings that decide an answer. max_tokens is not one, as it only cuts it short.
         self.terms: Json = {
             "model": self.primary.endpoint.model,
             "tools": [tool.function if isinstance(tool, Tool) else tool for tool in request.tools],
@@ -45,7 +46,7 @@ class Settings:
         self.has_validator = bool(request.output) and not isinstance(options["output"], Mapping)
         # These leave a good answer good, but may turn a failure into an answer.
         fallbacks = [model.endpoint.model for model in models if model.rank]
-        self._remedies = [request.max_tokens, request.reask, fallbacks]
+        self._remedies = json.dumps([request.max_tokens, request.reask, fallbacks])
 
     def description(self, template: str | None, attach: str | None) -> Json:
         """Enough to tell later what has changed. All but the model's name is hashed."""
@@ -66,7 +67,7 @@ class Settings:
         return Request(self.prompt_of(row), {**self._options, "system": self.system_of(row)})
 
     def fingerprint(self, row: InputRow, terms: str | None = None) -> str:
-        """`terms` is the digest of other terms than today's."""
+        """Given `terms`, the digest of some other settings, it is the fingerprint under those."""
         prompt, system, terms = row.prompt, self.system_of(row) or None, terms or self._digest
         if isinstance(prompt, str) and isinstance(system, str | None) and not row.attachment:
             # The same text as `digest` would hash, in a third of the time.
@@ -77,7 +78,7 @@ class Settings:
 
     def held_under(self, fingerprint: str) -> str:
         """The fingerprint of a held failure, which also covers what might have prevented it."""
-        return digest([fingerprint, self._remedies])
+        return sha256(f'["{fingerprint}", {self._remedies}]'.encode()).hexdigest()[:20]
 
     def could_go_further(self, answer: Json) -> bool:
         """Whether the token limit cut this answer, and the limit is higher now."""

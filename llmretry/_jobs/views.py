@@ -75,7 +75,8 @@ class Views:
     def add_answer(self, line: bytes) -> None:
         must_sync = clock.now() - self._synced_at > _SYNC_INTERVAL
         files.append(self._paths.output, line, sync=must_sync)
-        self._state = self._current_state()
+        was = self._state
+        self._state = (was[0], was[1] + len(line)) if was else self._current_state()
         if must_sync:
             self._synced_at = clock.now()
 

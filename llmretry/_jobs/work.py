@@ -57,10 +57,10 @@ class Work:
     def plan(
         self, *, limit: int | None, retry_failed: bool, redo: Collection[str], tried: Set[int]
     ) -> None:
-        """Rows that failed go last, oldest first, so that they cannot stop every run.
+        """Fill `to_send`. Rows that failed go last, so that they cannot stop every run.
 
-        `tried` has the entries that earlier runs made in a round of batches that is still going.
-        They count as this run's own, so their rows are not sent again.
+        Sending through a Batch API can take several runs. `tried` has the entries that the earlier
+        ones made, whose rows count toward `limit` and are not sent again.
         """
         join, report = self.join, self.report
         for key in redo:
