@@ -13,9 +13,9 @@ from .._call.model import Model
 from .._protocols.requests.estimate import estimate_tokens
 from .._providers.prices import Prices
 from .inputs.checked import InputRow, Spool
-from .journal import Journal
 from .report import BatchReport, Stop, money, tokens
 from .settings import Settings, tokens_written
+from .stored.journal import Journal
 
 # An estimate builds the requests of at most this many rows, and reads this many stored answers.
 _SAMPLE = 2000

@@ -7,8 +7,8 @@ from itertools import chain
 from .._base.errors import ConfigError, LLMError
 from .._map.pool import CallPool
 from .inputs.checked import InputRow
-from .join import Standing
 from .report import Stop
+from .stored.join import Standing
 from .work import Work
 
 

@@ -5,10 +5,10 @@ from itertools import chain
 
 from .._base.reply import Json
 from .inputs.checked import AUTOMATIC, Inputs
-from .join import Join, Standing
-from .journal import Journal
-from .records import validated
 from .settings import Settings
+from .stored.join import Join, Standing
+from .stored.journal import Journal
+from .stored.records import validated
 
 _FEW = 100
 _SHARE = 1 / 4

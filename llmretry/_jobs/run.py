@@ -20,20 +20,20 @@ from .batches.job import check_settings, send_in_batches
 from .batches.options import BatchOptions
 from .batches.submissions import Submissions
 from .bill import Bill, Forecast
-from .files import Paths
 from .inputs.checked import InputRow, Inputs, Spool
 from .inputs.options import option_in
 from .inputs.sources import Rows, open_source
 from .inputs.template import Template, whole
 from .inputs.values import plain
-from .journal import open_journal
 from .live import send_live
 from .rebuy import Rebuy
-from .records import parsed_as_json
 from .report import BatchReport, Stop, summary
 from .settings import Settings
 from .sheet import Sheet
 from .stopping import Stopped, delaying_ctrl_c
+from .stored.files import Paths
+from .stored.journal import open_journal
+from .stored.records import parsed_as_json
 from .work import Work
 
 

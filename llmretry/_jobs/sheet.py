@@ -12,12 +12,12 @@ from typing import Any
 
 from .._base.errors import ConfigError
 from .._base.reply import Json
-from . import files
 from .inputs.checked import Spool
-from .join import Join, Standing
-from .journal import Journal, open_journal
-from .records import renamed
 from .settings import Settings
+from .stored import files
+from .stored.join import Join, Standing
+from .stored.journal import Journal, open_journal
+from .stored.records import renamed
 
 _STATUS = {
     Standing.OPEN: "not sent",

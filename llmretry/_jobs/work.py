@@ -15,16 +15,16 @@ from itertools import chain, islice
 from .._base.errors import Cancelled, ConfigError, LLMError
 from .._base.reply import Json, Reply, Usage
 from .bill import Bill
-from .convert import Converter
-from .files import Paths
 from .inputs.checked import Inputs
 from .inputs.lines import encode
-from .join import STANDINGS, Join, Standing
-from .journal import Entry, Journal, Kind
-from .records import answer_line, answer_record, failure_record, parsed_as_json, would_recur
 from .settings import Settings
 from .stopping import Stopped
-from .views import Views
+from .stored.convert import Converter
+from .stored.files import Paths
+from .stored.join import STANDINGS, Join, Standing
+from .stored.journal import Entry, Journal, Kind
+from .stored.records import answer_line, answer_record, failure_record, parsed_as_json, would_recur
+from .stored.views import Views
 
 Result = Reply | LLMError
 

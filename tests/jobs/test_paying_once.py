@@ -11,7 +11,8 @@ import pytest
 from pydantic import BaseModel, computed_field
 
 import llmretry
-from llmretry._jobs import stopping, views, work
+from llmretry._jobs import stopping, work
+from llmretry._jobs.stored import views
 from llmretry.testing import Cut, Finish, Stall, Status
 
 from ..support import PATIENCE, failure_of

@@ -8,7 +8,7 @@ import pytest
 from pydantic import RootModel
 
 import llmretry
-from llmretry._jobs import files, journal
+from llmretry._jobs.stored import files, journal
 from llmretry.testing import Finish, Status
 
 from .jobs import rows

@@ -14,7 +14,7 @@ import pytest
 import llmretry
 from llmretry._base import clock
 from llmretry._base.threads import Mailbox
-from llmretry._jobs import files
+from llmretry._jobs.stored import files
 from llmretry.testing import Status
 
 from ..commands import model, run

@@ -8,8 +8,8 @@ from ..._base.errors import ConfigError, LLMError, ProviderError, TruncatedStrea
 from ..._base.reply import Reply, Usage
 from ..._call.model import Model
 from ..._protocols.requests.request import Request
-from ..journal import Entry
 from ..stopping import Stopped
+from ..stored.journal import Entry
 from ..work import Work
 from .channel import Channel
 from .rows import MOST_MISSES, next_try, request_after, result_of

@@ -20,7 +20,7 @@ from ..._protocols.replies.reader import MAX_RESPONSE
 from ..._protocols.values import parse_json
 from ..._providers.endpoint import resolve
 from ..._providers.keys import EnvironmentKey, current_key
-from ..journal import Journal
+from ..stored.journal import Journal
 from .channel import Channel
 from .submissions import Submission, Submissions
 from .vendors import VENDOR_OF

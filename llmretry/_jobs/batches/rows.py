@@ -15,7 +15,7 @@ from ..._protocols.requests.body import Body
 from ..._protocols.requests.request import Request
 from ..._protocols.values import json_safe, json_text
 from ..._providers.endpoint import Endpoint
-from ..records import parsed_as_json
+from ..stored.records import parsed_as_json
 from .submissions import Past
 from .vendors.base import RowResult
 

@@ -15,7 +15,7 @@ from .jobs import FORMS, ROWS, BatchJob, in_turn
 
 DIE_AT_A_COMMIT = """
 import os, sys
-from llmretry._jobs.journal import Journal
+from llmretry._jobs.stored.journal import Journal
 from llmretry.cli import main
 
 left, commit = int(sys.argv.pop(1)), Journal.commit

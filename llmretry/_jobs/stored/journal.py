@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .._base.errors import ConfigError
-from .._base.reply import Json
+from ..._base.errors import ConfigError
+from ..._base.reply import Json
 
 #: A *held* failure is one that was paid for and would only happen again. A *pending* row is in a
 #: provider's batch. A *retired* entry is one that the user chose to buy again.

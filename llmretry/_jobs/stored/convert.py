@@ -9,14 +9,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from .._base.reply import Json, Usage
+from ..._base.reply import Json, Usage
+from ..inputs.checked import InputRow, Inputs
+from ..inputs.lines import encode
+from ..settings import Settings, digest_of_terms, tokens_written
+from ..stopping import stoppable
 from .files import Paths, read_line, stored_lines
-from .inputs.checked import InputRow, Inputs
-from .inputs.lines import encode
 from .journal import Journal, Kind
 from .records import ANSWER_FIELDS, FORMAT_VERSION, is_failure
-from .settings import Settings, digest_of_terms, tokens_written
-from .stopping import stoppable
 
 # The fields that each older format lacks. In its lines, those names are the input's.
 _ADDED_SINCE = {

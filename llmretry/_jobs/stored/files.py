@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from .._base.errors import ConfigError
-from .._base.reply import Json
-from .inputs import limits
-from .inputs.lines import LINE_ENDS, decode, is_unfinished, lines_of
-from .inputs.sources import TABLE_SUFFIXES
+from ..._base.errors import ConfigError
+from ..._base.reply import Json
+from ..inputs import limits
+from ..inputs.lines import LINE_ENDS, decode, is_unfinished, lines_of
+from ..inputs.sources import TABLE_SUFFIXES
 from .records import FORMAT_VERSION, is_failure
 
 _LINE_START = b'{"format_version": '

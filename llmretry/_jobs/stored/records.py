@@ -8,12 +8,12 @@ import re
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from .._base.errors import InvalidOutput, LLMError
-from .._base.reply import Json, Reply, usage_of
-from .._protocols.failures.reports import is_filtered
-from .._protocols.schemas.schema import Shape
-from .inputs.checked import InputRow
-from .inputs.lines import encode
+from ..._base.errors import InvalidOutput, LLMError
+from ..._base.reply import Json, Reply, usage_of
+from ..._protocols.failures.reports import is_filtered
+from ..._protocols.schemas.schema import Shape
+from ..inputs.checked import InputRow
+from ..inputs.lines import encode
 
 FORMAT_VERSION = 3
 _LINE_START = f'{{"format_version": {FORMAT_VERSION}, "id": '

@@ -4,15 +4,15 @@ from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 
-from .._base import clock
+from ..._base import clock
+from ..inputs.checked import AUTOMATIC, Inputs
+from ..stopping import stoppable
 from . import files
 from .convert import Converter
 from .files import Paths
-from .inputs.checked import AUTOMATIC, Inputs
 from .join import Join, Standing
 from .journal import Journal
 from .records import answer_line, failure_line, split_answer_line
-from .stopping import stoppable
 
 _SYNC_INTERVAL = 1.0  # seconds of answers that a power cut can lose
 

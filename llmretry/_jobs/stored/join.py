@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from itertools import chain
 
-from .._base.reply import Json
-from .inputs.checked import InputRow, Inputs
-from .inputs.lines import encode
+from ..._base.reply import Json
+from ..inputs.checked import InputRow, Inputs
+from ..inputs.lines import encode
+from ..settings import Settings
+from ..stopping import stoppable
 from .journal import Entry, Journal, Kind
 from .records import ANSWER_FIELDS, answer_line, validated
-from .settings import Settings
-from .stopping import stoppable
 
 _CUT = '"finish_reason": "length"'
 
