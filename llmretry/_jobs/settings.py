@@ -69,7 +69,11 @@ class Settings:
     def fingerprint(self, row: InputRow, terms: str | None = None) -> str:
         """Given `terms`, the digest of some other settings, it is the fingerprint under those."""
         prompt, system, terms = row.prompt, self.system_of(row) or None, terms or self._digest
-        if isinstance(prompt, str) and isinstance(system, str | None) and not row.attachment:
+        if (
+            isinstance(prompt, str)
+            and (system is None or isinstance(system, str))
+            and not row.attachment
+        ):
             # The same text as `digest` would hash, in a third of the time.
             start = f'["{terms}", {quoted(system) if system else "null"}, [{{"content": '
             return sha256(f'{start}{quoted(prompt)}, "role": "user"}}]]'.encode()).hexdigest()[:20]

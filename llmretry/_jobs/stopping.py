@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,10 +18,15 @@ class Stopped(Exception):
 
 
 def stoppable(items: Iterable[T], checkpoint: Callable[[], None]) -> Iterator[T]:
-    for count, item in enumerate(items, 1):
-        if count % _ITEMS_PER_CHECKPOINT == 0:
-            checkpoint()
-        yield item
+    """`items`, with a checkpoint now and then. No Python code runs for the items in between."""
+
+    def parts(rest: Iterator[T]) -> Iterator[Iterable[T]]:
+        for count, first in enumerate(rest):
+            if count:
+                checkpoint()
+            yield chain([first], islice(rest, _ITEMS_PER_CHECKPOINT - 1))
+
+    return chain.from_iterable(parts(iter(items)))
 
 
 @contextmanager

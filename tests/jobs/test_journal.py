@@ -215,6 +215,14 @@ def test_a_correction_follows_its_row_can_be_undone_and_is_no_second_sample(job)
     assert (job.run(), sorted(job.answers().values())) == (["a", "b"], ["last", "to a", "to b"])
 
 
+@pytest.mark.parametrize("name", ["é", 'say "hi", twice', "back\\slash", -1, ""])
+def test_a_rerun_leaves_the_output_alone_whatever_the_ids_and_fields(job, name):
+    job.write({"id": name, "prompt": "a", "meta": {"n": 1, "fingerprint": "mine"}}, "b")
+    job.run()
+    before = job.output.stat().st_ino
+    assert (job.run(), job.output.stat().st_ino, job.paid_for()) == ([], before, ["to a", "to b"])
+
+
 def test_the_report_counts_the_answers_that_came_back_from_the_journal(job):
     job.write(*"ab")
     restored = [(job.run(system=system), job.report.restored)[1] for system in "xyxxy"]

@@ -33,6 +33,7 @@ _BOOKKEEPING = {
 _CONTAINERS = frozenset({dict, list})
 _DEEPEST = 100
 _NEARBY = 8192  # bytes
+_MARSHAL_VERSION = 2  # later ones track shared objects, which is slower
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -89,7 +90,7 @@ class Spool:
 
     def append(self, row: InputRow) -> int:
         """Returns the row's size. Every row is added before any is read."""
-        size = self._file.write(marshal.dumps(cast(Any, tuple(row))))
+        size = self._file.write(marshal.dumps(cast(Any, row[:]), _MARSHAL_VERSION))
         self._offsets.append(self._offsets[-1] + size)
         return size
 
@@ -166,7 +167,7 @@ class Inputs:
         if row_id is None or row_id == "":
             data = {name: value for name, value in fields.items() if name not in not_carried}
             row_id = self._id_for(data if self.template else [prompt, system, data])
-        elif not isinstance(row_id, str | int) or isinstance(row_id, bool):
+        elif type(row_id) not in (str, int):
             raise ValueError(f'has an "{id_name}" that is neither a string nor a whole number')
         elif not str(row_id).isascii() and row_id != str(row_id).encode(errors="replace").decode():
             raise ValueError(f'has an "{id_name}" that is not valid Unicode')

@@ -84,6 +84,7 @@ class Join:
     def _hand_out(self, kind: Kind) -> None:
         """First each entry is offered to its owner, and then the rest to any row that they fit."""
         places, rows = self._inputs.places, self._inputs.rows
+        fingerprint_of = self._held_under if kind == "held" else self._settings.fingerprint
         spares: set[int] = set()  # a hash of the fingerprint of each entry that its owner left
         taken = bytearray()  # by the entry's number
         for entry in stoppable(self._journal.entries(kind), self._checkpoint):
@@ -94,7 +95,7 @@ class Join:
             if place is not None and not self.standings[place]:
                 row = rows[place]
                 # A failure from an older output has no fingerprint.
-                fits = entry.fingerprint in (self._fingerprint(row, kind), None)
+                fits = entry.fingerprint in (fingerprint_of(row), None)
                 if fits and self._take(place, row, entry):
                     taken[entry.number] = True
                     continue
@@ -104,7 +105,7 @@ class Join:
 
         wanted: dict[str | None, list[int]] = {}
         for place in stoppable(self.places(Standing.OPEN) if spares else (), self._checkpoint):
-            if hash(fingerprint := self._fingerprint(rows[place], kind)) in spares:
+            if hash(fingerprint := fingerprint_of(rows[place])) in spares:
                 wanted.setdefault(fingerprint, []).append(place)
         for entry in stoppable(self._journal.entries(kind) if wanted else (), self._checkpoint):
             waiting = wanted.get(entry.fingerprint)
@@ -117,9 +118,8 @@ class Join:
                 if before is not None and self.outdated[before] == entry.number:
                     self.outdated[before] = 0
 
-    def _fingerprint(self, row: InputRow, kind: Kind) -> str:
-        fingerprint = self._settings.fingerprint(row)
-        return self._settings.held_under(fingerprint) if kind == "held" else fingerprint
+    def _held_under(self, row: InputRow) -> str:
+        return self._settings.held_under(self._settings.fingerprint(row))
 
     def _take(self, place: int, row: InputRow, entry: Entry) -> bool:
         """Give a row an entry that fits it. Returns False for an answer that is unusable today."""

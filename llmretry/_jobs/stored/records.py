@@ -23,10 +23,7 @@ ANSWER_FIELDS = (
     *("answered_at", "max_tokens", "provider_batch"),
 )
 _RESERVED = frozenset({"format_version", "id", *ANSWER_FIELDS, "fingerprint"})
-_ANSWER_LINE = re.compile(
-    re.escape(_LINE_START.encode()) + rb'("(?:[^"\\]+|\\.)*+"|-?\d+), (.*), "fingerprint": "(\w+)"',
-    re.DOTALL,
-)
+_UP_TO_THE_ID = re.compile(re.escape(_LINE_START.encode()) + rb'("(?:[^"\\]+|\\.)*+"|-?\d+), ')
 _INVALID = object()
 
 
@@ -72,14 +69,15 @@ def split_answer_line(line: bytes) -> tuple[str, bytes, bytes] | None:
 
     Returns None unless the line is laid out as `answer_line` writes it.
     """
-    if not (found := _ANSWER_LINE.match(line)):
+    before, _, after = line.rpartition(b', "fingerprint": "')
+    if not (found := _UP_TO_THE_ID.match(before)):
         return None
-    row_id, record, fingerprint = found.groups()
     try:
-        key = json.loads(row_id) if b"\\" in row_id else row_id.strip(b'"').decode()
+        row_id = found[1].decode()
+        key = json.loads(row_id) if "\\" in row_id else row_id.strip('"')
     except ValueError:
         return None
-    return key, record, fingerprint
+    return key, before[found.end() :], after.partition(b'"')[0]
 
 
 def failure_line(row: InputRow, held_under: str | None, record: str) -> bytes:
