@@ -94,12 +94,8 @@ class Flight:
 
     def explained(self, error: LLMError) -> LLMError:
         """`error`, with where it came from and anything of ours that may have caused it."""
-        reserved = isinstance(error, RateLimited) and self.sent.route.demand().reserved_tokens
-        if reserved:
-            error.args = (
-                f"{error.args[0]} This provider counts all of max_tokens, here {reserved}, "
-                "against its limit on tokens, so a lower max_tokens lets more through.",
-            )
+        if isinstance(error, RateLimited):
+            self.sent.route.explained(error)
         return placed(error, self.model, self.sent.number)
 
     def record(self, outcome: str, result: Reply | LLMError | None, now: float) -> AttemptRecord:

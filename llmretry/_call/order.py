@@ -30,7 +30,8 @@ def tier_of(route: Route, now: float) -> Tier:
 
 def in_order(routes: list[Route], now: float) -> list[Route]:
     """Those that can still be asked."""
-    return sorted((r for r in routes if r.can_be_asked(now)), key=lambda r: tier_of(r, now))
+    usable = [route for route in routes if route.can_be_asked(now)]
+    return sorted(usable, key=lambda route: tier_of(route, now)) if usable[1:] else usable
 
 
 def claim_probes(routes: list[Route], now: float, *, can_race: bool) -> None:

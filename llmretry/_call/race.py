@@ -161,7 +161,6 @@ class Race:
         self.flights[flight.attempt], self.backoff = flight, None
         if self.cancelled_at is not None:  # `cancel` came too early to see this attempt
             raise Cancelled("The call was cancelled.")
-        flight.start(self._report.trace_headers)
         self._take_back_unless_continued_by(flight)
         self.outbox.append(
             AttemptStarted(
@@ -173,6 +172,7 @@ class Race:
                 call_id=self._report.call_id,
             )
         )
+        flight.start(self._report.trace_headers)  # last, or its worker would wait for the GIL
 
     def _show(self, flight: Flight, *, is_whole: bool = False) -> None:
         """Give the caller what the winner has written so far."""

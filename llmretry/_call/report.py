@@ -7,6 +7,7 @@ import logging
 import os
 from bisect import insort
 
+from .._base import clock
 from .._base.errors import Cancelled, LLMError
 from .._base.events import CallEnded, Retrying
 from .._base.reply import AttemptRecord, Reply, usage_of
@@ -83,9 +84,13 @@ class Report:
         outcome: Reply | LLMError,
         last_errors: list[LLMError | None],
         deciding: Flight | None,
-        now: float,
-    ) -> CallEnded:
-        """Complete `outcome` with the attempts and, if several models failed, what each said."""
+        *,
+        is_heard: bool,
+    ) -> CallEnded | None:
+        """Complete `outcome` with the attempts and, if several models failed, what each said.
+
+        Returns the call's last event, if that `is_heard` by anyone.
+        """
         attempts = outcome.attempts = tuple(self.records)
         if isinstance(outcome, LLMError):
             if outcome.partial:
@@ -97,11 +102,13 @@ class Report:
         answerer = deciding.model if deciding and isinstance(outcome, Reply) else None
         if answerer and self._overtaken and self._overtaken.model is not answerer:
             self._overtaking(self._overtaken, answerer)
+        if not (is_heard or self._span):
+            return None
         ended = CallEnded(
             "ok" if isinstance(outcome, Reply) else outcome.reason,
             outcome.model if isinstance(outcome, Reply) else None,
             self._first_payload,
-            now - self._began,
+            clock.now() - self._began,
             attempts,
             attempts[0].usage if len(attempts) == 1 else usage_of(attempts),
             answerer.name if answerer else None,
@@ -135,6 +142,8 @@ def log_health(route: Route) -> None:
     """Say that a model has gone down or has come back, if this process has not said so yet."""
     known, model = route.known, route.model
     for holder, cell in (known.model, known.health), (known, known.key_health):
+        if holder.is_said_to_be_down == bool(cell.value.down):
+            continue
         with known.records.lock:
             down = cell.value.down
             is_news, holder.is_said_to_be_down = holder.is_said_to_be_down != bool(down), bool(down)

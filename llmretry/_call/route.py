@@ -142,11 +142,27 @@ class Route:
         if self.is_probe:
             self.is_probe = False
         elif self.gate.is_hopeless:
-            self.is_dropped, self.last_error = True, self.last_error or no_turn()
+            self.is_dropped, self.last_error = True, self.last_error or self.no_turn()
         else:
             return True
         self.leave_gate()
         return False
+
+    def no_turn(self) -> RateLimited:
+        error = RateLimited(
+            "The call's turn at the rate limit does not come within total_timeout. "
+            "Try again later, or send less."
+        )
+        return self.explained(error)
+
+    def explained(self, error: RateLimited) -> RateLimited:
+        """`error`, with a word on our own part in it."""
+        if reserved := self.demand().reserved_tokens:
+            error.args = (
+                f"{error.args[0]} This provider counts all of max_tokens, here {reserved}, "
+                "against its limit on tokens, so a lower max_tokens lets more through.",
+            )
+        return error
 
     def stay_at_gate(self, now: float) -> None:
         assert self.gate is not None
@@ -259,10 +275,3 @@ class Route:
                 return health.failed(at, now, reason, hint, breaks=breaks, timeouts=timeouts)
 
             self.known.health.change(failed)
-
-
-def no_turn() -> RateLimited:
-    return RateLimited(
-        "The call's turn at the rate limit does not come within total_timeout. "
-        "Try again later, or send less."
-    )

@@ -24,7 +24,7 @@ from .._base.errors import LLMError, TotalTimeout
 from .blame import Blame
 from .model import Model
 from .order import choose, claim_probes, foretell, in_order, tier_of
-from .route import PATIENCE, CallTerms, Route, Sent, no_turn
+from .route import PATIENCE, CallTerms, Route, Sent
 
 # With ``hedge=True``, a call earns a little under a tenth of a hedge, and few can be saved up.
 _HEDGES_PER_CALL, _MOST_SAVED_HEDGES = 0.09, 5.0
@@ -174,8 +174,9 @@ class Routing:
         """The latest error, but a transient one before any other: the call might yet succeed."""
         if self._refusal:
             return self._refusal
-        if any(route.is_at_gate for route in self.routes):
-            return no_turn()
+        for route in self.routes:
+            if route.is_at_gate:
+                return route.no_turn()
         routes = [self.committed] if self.committed else self.routes
         errors = [route.last_error for route in routes if route.last_error]
         latest = max(errors, key=lambda error: (error.transient, error.attempt), default=None)

@@ -266,13 +266,15 @@ class Runner:
             if isinstance(outcome, LLMError) and outcome.model is None:  # the call's own error
                 outcome.partial = outcome.partial or so_far
                 placed(outcome, (latest or self._routes[0]).model, race.routing.attempts)
-            ended = self._report.close(outcome, self.last_errors(), race.deciding, clock.now())
+            ended = self._report.close(
+                outcome, self.last_errors(), race.deciding, is_heard=bool(self._on_event)
+            )
             self._outcome = outcome
         self._scope.close()
         if self._scope.is_inherited:
             return
         self._write_memory()
-        if self._on_event:
+        if self._on_event and ended:
             try:
                 self._on_event(ended)
             except Exception:  # the answer has been paid for, and the error is the call's own

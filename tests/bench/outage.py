@@ -16,7 +16,7 @@ import requests
 from llmretry.testing import Cut, Hang, Pause, Status
 
 from ..memory.redis_server import RedisServer
-from . import results
+from . import chart, results
 from .models import Gate, Model, failures, for_seconds, in_parallel, percentile
 from .processes import gunicorn, side_by_side
 from .routers import ROUTERS, prepare_to_fork
@@ -26,6 +26,10 @@ ANSWER, WINDOW, OUTAGE, PATIENCE = 0.03, 1, 15, 35
 #: For a site under gunicorn: its workers, a browser's rest, and how long the primary hangs.
 WORKERS, REST, SITE_OUTAGE = 8, 0.5, 60
 CALLS, CALLERS = 1000, 8
+
+
+class Cell(str):
+    """Its `waits` are when each call began in the outage, how long it took and who answered."""
 
 
 def outage(name, fault, healthy_first=3):
@@ -51,7 +55,11 @@ def outage(name, fault, healthy_first=3):
     lost = max(sum(result.seconds - usual for result in calls if result.began < over), 0)
     returned = f"back in {back:.1f} s" if calls[-1].by == "primary" else "not back"
     calls = before + calls + after
-    return f"{lost:.2f} s lost, {returned}, {_extra(calls, primary, fallback)}{_failed(calls)}"
+    cell = Cell(
+        f"{lost:.2f} s lost, {returned}, {_extra(calls, primary, fallback)}{_failed(calls)}"
+    )
+    cell.waits = [(round(c.began - over + OUTAGE, 2), round(c.seconds, 3), c.by) for c in calls]
+    return cell
 
 
 def site(name, window=None, total=None, recycled=False):
@@ -192,7 +200,13 @@ def main():
             for name, cell in zip(names, rows[-1][1:], strict=True):
                 print(f"  {name:24}{cell}", flush=True)
     if arguments.save:
-        results.save(outage=rows)
+        waits = [
+            (name, *wait)
+            for name, cell in zip(names, rows[1][1:], strict=True)
+            for wait in cell.waits
+        ]
+        results.save(outage=rows, waits=[("Library", "Began", "Seconds", "Answered by"), *waits])
+        chart.draw()
 
 
 if __name__ == "__main__":

@@ -239,3 +239,13 @@ def test_a_retry_is_visible_with_no_set_up():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "retry 1/5" in done.stderr
+
+
+@pytest.mark.parametrize("declared", [None, 1000])
+def test_a_rate_limit_says_where_max_tokens_is_reserved(serve, declared):
+    pytest.importorskip("botocore")
+    provider = serve(Status(429))
+    client = provider.client("bedrock", tokens_per_minute=declared, max_retries=0, total_timeout=9)
+    for _ in range(2):
+        assert "max_tokens, here 900" in str(failure_of(client.complete, "Hi", max_tokens=900))
+    assert len(provider.requests) == (1 if declared else 2)
