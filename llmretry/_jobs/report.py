@@ -119,7 +119,10 @@ def summary(report: BatchReport, failures_file: Path) -> str:
     if report.stopped_by == "error" and report.permanent_failures > report.held:
         news.append("Fix the cause, and run again to do what is missing.")
     elif report.stopped_by in BUDGETS and not report.pending:
-        news.append("Each run has a budget of its own.")
+        is_unused = not report.usage_by_model
+        news.append(
+            "It is too small for one call." if is_unused else "Each run has a budget of its own."
+        )
     elif report.stopped_by or report.failed > report.permanent_failures:
         news.append("Run again to do what is missing.")
     return " ".join([*news, *_spending(report)])

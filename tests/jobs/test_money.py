@@ -101,6 +101,12 @@ def test_a_spent_budget_exits_1_and_tells_the_cost(job, flags):
     assert f"Cost: ${len(job.answers())}.00." in said
 
 
+def test_a_budget_that_buys_nothing_says_so(job):
+    job.write("a")
+    said, code = job.command("--token-budget", "5")
+    assert (code, "too small for one call" in said) == (1, True)
+
+
 @pytest.mark.parametrize("budget", [{"max_cost": 50}, {"token_budget": 200}])
 def test_usage_that_was_not_reported_is_estimated_and_said_to_be(job, budget):
     job.write(*MANY)

@@ -71,6 +71,12 @@ def test_a_report_shows_no_answer_from_a_later_journal(job):
     assert "does not have this run's answers" in str(failure_of(earlier.to_frame))
 
 
+def test_subtotals_may_share_an_id(job):
+    table = [("1", "a"), ("Total", ""), ("2", "b"), ("Total", ""), ("2", " ")]
+    sent = job.run(source=[{"id": name, "body": body} for name, body in table], template="{body}")
+    assert (sent, job.report.blank, sorted(job.answers())) == (["a", "b"], [2, 4, 5], ["1", "2"])
+
+
 def test_no_cell_of_a_table_runs_as_a_formula(job, tmp_path):
     cells = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", " =1", "-1.5", "é\n,"]
     job.write(*({"prompt": str(number), "=x": cell} for number, cell in enumerate(cells)))

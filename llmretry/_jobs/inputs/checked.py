@@ -164,7 +164,8 @@ class Inputs:
         row_id = fields.get(id_name)
         if isinstance(row_id, float) and row_id.is_integer():  # as a data frame writes it
             row_id = int(row_id)
-        if row_id is None or row_id == "":
+        # Rows that are not sent, such as subtotals, need no id of their own.
+        if row_id is None or row_id == "" or (prompt is None and str(row_id) in self.places):
             data = {name: value for name, value in fields.items() if name not in not_carried}
             row_id = self._id_for(data if self.template else [prompt, system, data])
         elif type(row_id) not in (str, int):
