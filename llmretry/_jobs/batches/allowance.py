@@ -1,4 +1,4 @@
-"""What a round may still spend. A batch cannot be stopped halfway, so this is settled before it."""
+"""What a round may still spend. A batch's spending cannot be watched, so it is checked first."""
 
 import json
 from itertools import islice
@@ -23,7 +23,7 @@ def committed(batches: list[Submission]) -> tuple[int, float]:
 
 
 class Allowance:
-    """For the rows of one batch. Each is taken to have the longest answer that it may have."""
+    """Sets money aside for the rows of one batch, as if each had the longest answer."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Allowance:
         )
         self._before = committed(earlier)
         longest = work.settings.request.max_tokens or _longest_answer(work)
-        # Rows that all failed may have been paid for, and then they show what a row uses.
+        # If no row has an answer yet, go by what the rows that failed were billed.
         longest = longest or max((batch.tokens // batch.rows for batch in earlier), default=0)
         self._output, self._is_guess = longest or USUAL_ANSWER, not longest
         #: What is set aside for this batch.
@@ -61,7 +61,7 @@ class Allowance:
 
 
 def _longest_answer(work: Work) -> int:
-    """Of the latest answers that today's settings have produced, or 0 if there is none."""
+    """The tokens in the longest recent answer to today's settings, or 0 if there is none."""
     latest = islice(work.journal.entries("answer"), _ANSWERS_READ)
     records = (json.loads(e.record) for e in latest if e.settings == work.settings_number)
     return max((tokens_written(r) or len(r["text"]) // 4 + 1 for r in records), default=0)

@@ -44,10 +44,12 @@ class Channel:
         self.api = batch_api(model.endpoint, self._send)
         #: Whether the provider may have acted on the latest request.
         self.may_have_arrived = False
+        #: The status of the latest response, or 0 if none came.
+        self.status = 0
         self._last_sent: HttpRequest | None = None
 
     def redactor(self) -> Redactor:
-        """For an error that was inside a response."""
+        """Takes our secrets out of an error that a row or a batch reports."""
         return Redactor(self._last_sent)
 
     def time_to_send(self, size: int) -> float:
@@ -69,13 +71,14 @@ class Channel:
         except Cancelled:
             raise Stopped from None
         finally:
-            self.may_have_arrived, self._last_sent = asked.may_have_arrived, asked.sent
+            self.may_have_arrived, self.status = asked.may_have_arrived, asked.status
+            self._last_sent = asked.sent
         return Answered(asked.json, reply.headers, len(reply.attempts))
 
     def _model_for(self, exchange: Exchange) -> Model:
         """A Batch API has limits and outages of its own, so it shares no memory with live calls.
 
-        A download is timed as a stream is, and so may last for as long as it flows.
+        A download is timed like a stream, so it may last for as long as bytes keep coming.
         """
         model, settings = self.model, {**self.model.settings, "hedge": False}
         for name in "request_timeout", "total_timeout":
@@ -95,7 +98,7 @@ class _Exchanging(Question, ModelRequest):
         self.terms = Terms(Effects.WRITES if exchange.buys else Effects.NONE)
         self.json: Json = {}
         self.sent: HttpRequest | None = None
-        self.may_have_arrived = False
+        self.may_have_arrived, self.status = False, 0
         self._endpoint, self._exchange, self._must_stop = model.endpoint, exchange, must_stop
         self._path = exchange.path
         self._redirects = 0
@@ -113,7 +116,7 @@ class _Exchanging(Question, ModelRequest):
         sent.method = exchange.method
         sent.url = urlunsplit((base.scheme, base.netloc, path, query, ""))
         sent.headers.update(exchange.headers)
-        self.sent, self.may_have_arrived = sent, True
+        self.sent, self.may_have_arrived, self.status = sent, True, 0
         return sent
 
     def span_attributes(self) -> dict[str, object]:
@@ -123,6 +126,7 @@ class _Exchanging(Question, ModelRequest):
         return _Receiver(self._exchange.into, self._must_stop)
 
     def result(self, reply: Reply, attempt: Attempt) -> Reply:
+        self.status = attempt.status or 0
         data = cast("_Receiver", attempt.reader).data.strip()
         if self._exchange.into is None and (data or self._exchange.method == "GET"):
             if data[:1] not in b"{":
@@ -136,7 +140,7 @@ class _Exchanging(Question, ModelRequest):
         return reply
 
     def replacement(self, error: LLMError, attempt: Attempt) -> ModelRequest | None:
-        status = attempt.status or 0
+        self.status = status = attempt.status or 0
         is_refused = (300 <= status < 500 and status not in _NO_REFUSALS) or status == 501
         self.may_have_arrived = not is_refused and (attempt.may_have_been_accepted or status > 0)
         if self._exchange.buys:
@@ -144,7 +148,7 @@ class _Exchanging(Question, ModelRequest):
                 error.transient = False
                 return None
             if isinstance(error, RateLimited) and not error.retry_after:
-                error.transient = False  # the queue is full, which a short wait will not mend
+                error.transient = False  # the queue is full, and a short wait will not empty it
             error.transient |= bool(_FILE_NOT_THERE_YET.search(error.args[0]))
         elif self._exchange.into and status == 404:
             error.transient = True  # results can be named a moment before they are there
@@ -184,7 +188,7 @@ class _Receiver:
             self.data += data
             if len(self.data) > MAX_RESPONSE:
                 raise too_large("The response", MAX_RESPONSE)
-        elif self._must_stop():  # a call that is flowing gives no event at which to stop it
+        elif self._must_stop():  # `_send` gets no chance to check this while bytes arrive
             raise Cancelled
         else:
             self._file.write(data)

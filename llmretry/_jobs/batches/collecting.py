@@ -46,31 +46,36 @@ class Collector:
         """
         model, redactor = _as_it_was(batch, channel.model), None
         pending = self._submissions.pending_in(batch)
-        did_not_run, answers, is_garbled = set(), 0, False
+        did_not_run, answered, is_garbled = set(), set(), False
         try:
             for count, row in enumerate(results, 1):
                 number = row and _entry_number(batch, row)
-                is_garbled |= number is None
+                is_garbled |= row is None
                 if row is None or number is None:
                     continue
-                answers += isinstance(row.outcome, dict)
+                if isinstance(row.outcome, dict):
+                    answered.add(number)
                 if row.outcome is None:
                     did_not_run.add(number)
                 elif number in pending:
                     redactor = redactor or channel.redactor()
                     self._settle(batch, self._entry(number), row, model, redactor.scrub)
                     pending.remove(number)
+                if not pending:  # so Azure's needless file of errors is not fetched
+                    break
                 if count % _ROWS_IN_A_COMMIT == 0 or len(self._work.unshown) > _BYTES_IN_A_COMMIT:
                     self._keep(batch)
                     if self._must_stop():
                         raise Stopped
         finally:
             self._keep(batch)
-        is_short = is_garbled or (state.results and answers < state.succeeded)
+        # Where the provider gives no counts, any row of a completed batch may have succeeded.
+        is_uncounted = state.is_completed and not (state.succeeded or state.failed)
+        is_short = is_garbled or is_uncounted or (state.results and len(answered) < state.succeeded)
         if is_short and (missing := len(pending - did_not_run)):
             raise TruncatedStream(f"Its results lack {missing} rows that may have been paid for.")
         self._blame(batch, state, pending, model, channel.redactor().scrub)
-        self.release(batch, is_miss=not (answers or batch.is_cancelled))
+        self.release(batch, is_miss=not (answered or batch.is_cancelled))
 
     def release(self, batch: Submission, *, is_miss: bool) -> None:
         """Put back the rows that are still pending, and mark the batch as collected.
@@ -102,7 +107,7 @@ class Collector:
         model: Model,
         scrub: Callable[[LLMError], None],
     ) -> None:
-        """A batch's failure is that of the rows that it names. If it names none, it is of all."""
+        """If the batch failed, give its errors to the rows that they name, or else to every row."""
         named = {batch.first_entry + row: error for row, error in state.errors if row is not None}
         errors = named or dict.fromkeys(pending if state.errors else ())
         for number in sorted(pending & errors.keys()):
@@ -161,7 +166,9 @@ def _entry_number(batch: Submission, row: RowResult) -> int | None:
     """None for a row that is not of this batch."""
     name, _, position = row.id.rpartition("-")
     is_ours = name == batch.name and position.isascii() and position.isdigit()
-    return batch.first_entry + int(position[:9]) if is_ours else None
+    if is_ours and (index := int(position[:9])) < batch.rows:
+        return batch.first_entry + index
+    return None
 
 
 def _as_it_was(batch: Submission, model: Model) -> Model:

@@ -28,7 +28,14 @@ from .vendors.base import BatchState, FileBody, RowResult
 
 #: How many seconds a batch may take to show in the provider's list. No vendor says.
 LIST_DELAY = 30.0
-_BYTES_READ_IN_A_SECOND = 1_000_000  # by a provider, before it lists a batch that came as one body
+#: A create that got no answer is allowed one more request_timeout, but at most this many seconds.
+UNANSWERED_GRACE = 300.0
+# A create that got a success which could not be read has all but certainly made a batch.
+_ACCEPTED_GRACE = 3600.0
+# With these statuses, the provider itself says that it has stopped work on a request.
+_GAVE_UP = (500, 503, 529)
+# Where the rows go with the create, we assume that the provider reads them this fast.
+_BYTES_READ_IN_A_SECOND = 1_000_000
 _LONGEST_SEND = 24 * 3600.0
 _LONGEST_IMPORT = 600.0
 _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
@@ -52,7 +59,7 @@ class Courier:
 
     @cached_property
     def channel(self) -> Channel:
-        """The way for new batches."""
+        """The channel that new batches are sent through."""
         return Channel(self._models[0], self._must_stop)
 
     def new(self, name: str, rows: int, size: int, ahead: int) -> Submission:
@@ -71,7 +78,7 @@ class Courier:
         )
 
     def prepare(self, batch: Submission, rows: FileBody, pause: Callable[[float], None]) -> None:
-        """Do all that comes before the purchase."""
+        """Upload the rows, and note what will help to find the batch. Nothing is bought yet."""
         api = self.channel.api
         self._submissions.add(batch)
         self._journal.commit()
@@ -97,12 +104,13 @@ class Courier:
         finally:
             batch.sent_by = time.time()
             if batch.id or channel.may_have_arrived:
+                batch.grace = 0 if batch.id else _grace_after_failure(channel)
                 self._keep(batch)
             else:
                 batch.step = "uploading"  # the caller keeps this, together with its rows' release
 
     def look(self, batch: Submission) -> tuple[Channel, BatchState | None]:
-        """How an open batch stands, or None while it is in doubt, and the way that leads to it."""
+        """The channel that reaches an open batch, and its state, which is None while in doubt."""
         errors: list[LLMError] = []
         for channel in self._channels_to(batch):
             try:
@@ -123,10 +131,17 @@ class Courier:
         try:
             channel.api.cancel(batch.id)
         except ProviderError as error:
-            if error.status not in (400, 409):  # it has just ended, or is being cancelled already
+            if error.status not in (400, 409):
                 raise
+            return  # it has just ended, or cannot be cancelled yet: the next pass will see which
         batch.is_cancelled = True
         self._keep(batch)
+
+    def note_leftovers(self, batch: Submission, channel: Channel, state: BatchState) -> None:
+        """Note what `clean_up` is to delete, and the address and account that it is under."""
+        batch.leftovers = [*channel.api.leftovers(state)]
+        batch.origin = origin_of(channel.model.endpoint)
+        batch.account = _account(channel.model, batch.name)
 
     def results(self, channel: Channel, state: BatchState) -> Iterator[RowResult | None]:
         """Each line of the results, through a file. None stands for one that cannot be read."""
@@ -143,8 +158,9 @@ class Courier:
 
     def clean_up(self, batch: Submission) -> None:
         """Delete what the provider holds of a batch that is collected, or was never bought."""
-        if (channel := next(self._channels_to(batch), None)) is None:
-            return
+        channel = next(self._channels_to(batch), None)
+        if channel is None or origin_of(channel.model.endpoint) != batch.origin:
+            return  # at another server, the same ids may name someone else's files
         stored = [*batch.leftovers, *filter(None, [batch.file])]
         if batch.may_have_twin:
             with _passing_over_refusals():
@@ -158,10 +174,9 @@ class Courier:
     def _find(self, batch: Submission, channel: Channel) -> BatchState | None:
         """Look through the whole list for a batch whose id we were never told."""
         api, now = channel.api, time.time()
-        if now < batch.sent_by:  # the run that sent it is dead, since this one has the job's lock
-            batch.sent_by = now
-        reading = 0 if batch.file else batch.size / _BYTES_READ_IN_A_SECOND
-        is_listed = now >= batch.sent_by + LIST_DELAY + reading  # if it arrived at all
+        # If a run was killed while it sent this, the request has ended by now: we have its lock.
+        batch.sent_by = min(batch.sent_by, now)
+        would_be_listed = now >= listed_by(batch)
         others = {*batch.strangers, *(each.id for each in self._submissions.all)}
         matches, newest = [], batch.not_before
         for state in api.listed():
@@ -169,7 +184,7 @@ class Courier:
             if state.id not in others and _could_be(batch, state):
                 matches.append(state)
         is_home = self._is_home(batch, channel)
-        if is_listed and is_home and batch.not_after is None:
+        if would_be_listed and is_home and batch.not_after is None:
             batch.not_after = newest
         for state in matches:
             if api.has_names or (state.has_ended and self._has_our_rows(batch, channel, state)):
@@ -179,9 +194,9 @@ class Courier:
         self._keep(batch)
         if any(state.id not in batch.strangers for state in matches):
             return None
-        if not is_home:  # another key may not be shown what this one bought
+        if not is_home:  # this key's list may lack a batch that another key bought
             raise _out_of_reach(batch)
-        if is_listed:
+        if would_be_listed:
             raise NeverArrived
         return None
 
@@ -193,7 +208,7 @@ class Courier:
         return first is not None and first.id.startswith(batch.name)
 
     def _channels_to(self, batch: Submission) -> Iterator[Channel]:
-        """Each way that may lead to a batch, the likeliest first. Each key stays at its address."""
+        """The channels that may reach a batch, likeliest first. Each key goes to its own host."""
         primary = self._models[0]
         models = [model for model in self._models if origin_of(model.endpoint) == batch.origin]
         if not models and batch.provider:  # the job has moved to another provider
@@ -215,6 +230,7 @@ class Courier:
                 yield channel
 
     def _is_home(self, batch: Submission, channel: Channel) -> bool:
+        """Whether the channel has the very address and key that the batch was sent with."""
         return _account(channel.model, batch.name) == batch.account
 
     def _keep(self, batch: Submission, *, sync: bool = False) -> None:
@@ -222,19 +238,40 @@ class Courier:
         self._journal.commit(sync=sync)
 
 
+def listed_by(batch: Submission) -> float:
+    """If the provider's list lacks the batch after this time, we take it that it never arrived."""
+    reading = 0 if batch.file else batch.size / _BYTES_READ_IN_A_SECOND
+    return batch.sent_by + batch.grace + reading + LIST_DELAY
+
+
+def _grace_after_failure(channel: Channel) -> float:
+    """A provider that did not answer may be slow, and so may still be making the batch."""
+    if 200 <= channel.status < 300:
+        return _ACCEPTED_GRACE
+    if channel.status in _GAVE_UP:
+        return 0
+    return min(channel.time_to_send(0), UNANSWERED_GRACE)
+
+
 def _could_be(batch: Submission, state: BatchState) -> bool:
-    if state.name is not None:
+    """Whether `state` may be that of our batch, by the best evidence that the provider gives."""
+    if state.name:
         return state.name == batch.name
+    if state.input_file:
+        return state.input_file == batch.file
     if batch.id is not None:
         return state.rows in (0, batch.rows)
-    if batch.file is not None:
-        return state.input_file == batch.file
+    if batch.file is not None:  # ours would show its name or its file
+        return False
     is_too_new = batch.not_after is not None and state.created > batch.not_after
     return state.rows == batch.rows and state.created >= batch.not_before and not is_too_new
 
 
 def _account(model: Model, salt: str) -> str:
-    """Too short to check a guess at a key. A function's tokens change, so they are left out."""
+    """A hash of the address and the key, which is too short to confirm a guess at the key.
+
+    A key that a function supplies is left out, since it may differ at each call.
+    """
     endpoint = model.endpoint
     key = current_key(endpoint.key) if isinstance(endpoint.key, str | EnvironmentKey) else None
     headers = account_headers({**endpoint.account, **endpoint.extra_headers}, tenants=False)

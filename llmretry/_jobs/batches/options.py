@@ -63,8 +63,8 @@ def _checked_finish_by(given: FinishBy) -> datetime | time:
 def due_at(finish_by: datetime | time, began: float, now: float) -> float:
     """In seconds since 1970. A time with no zone is local.
 
-    A time of day is the next one, unless one has lately passed since the first batch `began`.
-    Otherwise it would move to the next day for a cron line that runs a minute after it.
+    A time of day means its first occurrence after the first batch `began`, so a cron line that
+    runs a minute late still finds it due. Half a day later, it moves on to the next day.
     """
     if isinstance(finish_by, datetime):
         return finish_by.timestamp()

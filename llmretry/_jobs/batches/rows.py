@@ -19,12 +19,12 @@ from ..stored.records import parsed_as_json
 from .submissions import Past
 from .vendors.base import RowResult
 
-#: How many batches in a row may end without answering any row, before their rows fail.
+#: A row fails once it has been in this many batches that gave no answers at all.
 MOST_MISSES = 5
 
 
 def request_after(past: Past, request: Request, model: Model) -> Request:
-    """Changes `request`, which must be the row's own."""
+    """Add the corrections of earlier reasks. This changes `request`, so it must not be shared."""
     request.messages = [*request.messages, *past.corrections]
     request.reask = max(request.reask - len(past.corrections) // 2, 0)
     return model.own_request(request)
@@ -38,7 +38,7 @@ def read_reply(endpoint: Endpoint, request: Request, row: RowResult) -> Reply:
     """The whole and valid reply in a row's response, or raise why there is none."""
     if isinstance(row.outcome, LLMError):
         raise row.outcome
-    # The row's id stands in for the request's body, as what makes the ids of tool calls differ.
+    # The reader derives the ids of tool calls from the request's body. The row's id serves instead.
     reader, fault = endpoint.reader(request, row.id.encode(), collect_events=False), None
     try:
         reader.feed(json_text(json_safe(row.outcome)).encode())
@@ -62,7 +62,7 @@ def read_reply(endpoint: Endpoint, request: Request, row: RowResult) -> Reply:
 
 
 def result_of(model: Model, request: Request, row: RowResult, guess: Usage) -> Reply | LLMError:
-    """With its one attempt, at the batch price. `guess` is used if an answer reports no usage."""
+    """A row's reply or error, at the batch price. `guess` is for an answer that has no usage."""
     result: Reply | LLMError
     try:
         result = reply = read_reply(model.endpoint, request, row)

@@ -18,7 +18,7 @@ from ..work import Work
 from . import room
 from .allowance import Allowance
 from .collecting import Collector
-from .courier import Courier, NeverArrived
+from .courier import Courier, NeverArrived, listed_by
 from .options import BatchOptions, due_at
 from .packing import Packer
 from .submissions import Submission, Submissions
@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 60.0  # Azure asks for no more than a poll a minute
 _MOST_SETBACKS = 5
 # No provider keeps results for this many seconds.
 _LONGEST_KEPT = 45 * 24 * 3600
-# Setbacks are counted by a batch's name, or by one of these.
+# Failed passes are counted for each batch by its name, and for these two kinds of failure.
 _SUBMITTING, _ROOM = "submitting", "room"
 
 
@@ -60,7 +60,7 @@ class BatchSender:
         self._stuck: dict[str, LLMError] = {}
         #: The budget that keeps the queue from being sent, if one does.
         self.spent: Stop | None = None
-        #: What the run is to raise, once it has kept all that it can.
+        #: The error that the run will raise, after it has stored what it could collect.
         self.fatal: LLMError | None = None
 
     @property
@@ -93,17 +93,27 @@ class BatchSender:
         self._tell_of_stuck_batches()
 
     def end_round_if_over(self) -> None:
-        if not any(batch.name not in self._stuck for batch in self._submissions.open()):
+        """A new round has a new budget, so an error that holds rows up does not end this one."""
+        batches = self._submissions.open()
+        is_pending = any(b.name not in self._stuck or self._is_awaited(b) for b in batches)
+        if not (is_pending or (self.queue and self.fatal and self.fatal.transient)):
             self._submissions.end_round()
+
+    def _is_awaited(self, batch: Submission) -> bool:
+        """Whether a row of today's input waits for an answer from this batch."""
+        entries = map(self._work.journal.entry, self._submissions.pending_in(batch))
+        return any(entry and self._work.place_of(entry) is not None for entry in entries)
 
     def _has_more_to_do(self, *, is_ending: bool) -> bool:
         batches = [batch for batch in self._submissions.open() if batch.name not in self._stuck]
-        if is_ending:  # one that may be someone else's cannot be cancelled, and can take a day
+        if is_ending:
+            # Where only results can settle a doubt, we do not wait: the batch may be someone
+            # else's, so we cannot cancel it, and it can run for a day.
             return any(batch.id or batch.not_after is None for batch in batches)
         return bool(batches or (self.queue and not (self.spent or self.fatal)))
 
     def _pause(self, waited: float, *, until_due: bool = False) -> None:
-        """Wait half as long again as we have, so that an end is seen soon but asked for seldom."""
+        """Sleep for half the time `waited` so far, so that polls grow rarer."""
         seconds = max(min(waited / 2, _LONGEST_PAUSE), self._policy.backoff_initial, 0.001)
         end = clock.now() + seconds
         while (left := end - clock.now()) > 0 and not (until_due and self.is_due):
@@ -138,16 +148,15 @@ class BatchSender:
             courier.cancel(batch, channel)
             channel, state = courier.look(batch)
         if state is None:
-            if batch.id is None:
-                self._tell(
-                    f"It is in doubt whether the provider got a batch of {batch.rows} rows. They "
-                    "stay pending until its list of batches, or a batch's results, settle that."
-                )
+            if batch.id is None and self._options.cancel and self._options.redo:
+                self._give_up(batch, "it was not found")
+            elif batch.id is None:
+                self._tell_of_doubt(batch)
             return
         self._states[batch.name] = state
         if not state.has_ended:
             return
-        batch.leftovers = [*channel.api.leftovers(state)]
+        courier.note_leftovers(batch, channel, state)
         if not state.succeeded and any(room.is_lack_of_room(error) for _, error in state.errors):
             self._refused(batch, state.errors[0][1])
             return
@@ -170,7 +179,7 @@ class BatchSender:
                 except LLMError as error:  # the next run tries again
                     self._stuck[batch.name] = error
 
-    # Rows that are not.
+    # Rows that are still to be sent.
 
     def _submit_what_fits(self) -> None:
         try:
@@ -243,7 +252,7 @@ class BatchSender:
             return True
         words = f"The provider's queue has no room even for one row. {error.args[0]}"
         if not self._may_try_again(_ROOM, full := RateLimited(words, model=batch.model)):
-            self.fatal = full
+            self.fatal, submissions.room = full, None  # the next run measures the room afresh
         return False
 
     def _may_try_again(self, what: str, error: LLMError) -> bool:
@@ -256,6 +265,17 @@ class BatchSender:
         if news not in self._told:
             self._told.add(news)
             self._options.tell(news)
+
+    def _tell_of_doubt(self, batch: Submission) -> None:
+        if batch.not_after is None:
+            when = time.strftime("%H:%M:%S", time.localtime(listed_by(batch)))
+            until = f"and are sent again only if its list of batches still lacks it at {when}"
+        else:
+            until = "until a batch of that size has ended, and its results show whose it is"
+        self._tell(
+            f"It is in doubt whether the provider got a batch of {batch.rows} rows. "
+            f"They stay pending, {until}."
+        )
 
     def _tell_of_stuck_batches(self) -> None:
         for batch in self._submissions.all:
@@ -270,9 +290,7 @@ class BatchSender:
                 f"{error.args[0]} If it is lost for good, --cancel --redo (cancel_batches=True, "
                 "redo=True) gives it up.",
             )
-            entries = map(self._work.journal.entry, self._submissions.pending_in(batch))
-            is_needed = any(e and self._work.place_of(e) is not None for e in entries)
-            if self.fatal is None and (is_needed or self._options.cancel):
+            if self.fatal is None and (self._is_awaited(batch) or self._options.cancel):
                 self.fatal = error
             else:
                 self._tell(str(error))

@@ -1,7 +1,7 @@
 """What the journal holds of each batch, and of the rows that wait for another.
 
-A *round* lasts from a job's first batch until no row is pending or left to send. It may take one
-run or many, so what bounds a run, such as its budget and its retries, is kept here for the round.
+A *round* lasts from a job's first batch until no row is pending or left to send. It may take many
+runs. The budget and the retries hold for the whole round, so what they have used is kept here.
 
 Users keep their journals. A field may be added with a default, and any other change needs a
 migration.
@@ -19,7 +19,7 @@ from ..._protocols.base import ProtocolName
 #: creating: the request that buys it may have arrived. Its rows are pending from here on.
 #: running: the provider has it, under a known id.
 #: collected: its rows are settled, and its files are still to be deleted.
-#: closed: only its cost is still of use.
+#: closed: it is kept only so that its cost counts against the round's budget.
 Step = Literal["uploading", "creating", "running", "collected", "closed"]
 
 #: A row's fingerprint and its id.
@@ -40,7 +40,7 @@ class Submission:
     name: str
     step: Step = "uploading"
     began: float
-    #: False once its round has ended without it.
+    #: False if it is left over from a round that has ended.
     is_in_round: bool = True
     #: Where it went. `provider` is None for a client made with ``protocol=``.
     provider: str | None
@@ -52,7 +52,7 @@ class Submission:
     rows: int
     #: The number of its first row's entry. The others follow in order.
     first_entry: int = 0
-    #: The number of its settings, if the run was allowed to buy answered rows again with them.
+    #: The number of its settings, if the run that sent it had ``redo=True``.
     redo_with: int | None = None
     #: Its size in bytes, and that of our batches that were in the provider's queue before it.
     size: int
@@ -67,14 +67,16 @@ class Submission:
     #: Whether the provider may have an upload of it whose id we were never told.
     may_have_twin: bool = True
     id: str | None = None
-    #: After this, the request that creates it cannot still be on its way.
+    #: When the request that creates it ended. Until it has, this is the latest that it can end.
     sent_by: float = 0
-    #: Where batches have no names: the span in which it was made, on the provider's clock, and
-    #: the batches of that span that are known to be someone else's.
+    #: For how many seconds after that the provider may still act on the request.
+    grace: float = 0
+    #: For a provider whose batches have no names: the earliest and latest that it can have been
+    #: made, on the provider's clock, and the ids from that time that proved to be someone else's.
     not_before: float = 0
     not_after: float | None = None
     strangers: list[str] = field(default_factory=list)
-    #: Whether we have asked the provider to cancel it.
+    #: Whether the provider has agreed to cancel it.
     is_cancelled: bool = False
     #: What is still to be deleted at the provider.
     leftovers: list[str] = field(default_factory=list)
@@ -98,7 +100,7 @@ class Past:
     corrections: list[Json] = field(default_factory=list)
     #: The forms of request that the server has refused.
     refused: list[str] = field(default_factory=list)
-    #: The counts of what those batches used for it.
+    #: The tokens that those batches used for it.
     usage: Json = field(default_factory=dict)
 
 

@@ -8,6 +8,7 @@ from .jobs import FORMS, BatchJob
 @pytest.fixture(autouse=True)
 def _lists_are_up_to_date(monkeypatch):
     monkeypatch.setattr(courier, "LIST_DELAY", 0)
+    monkeypatch.setattr(courier, "UNANSWERED_GRACE", 0)
 
 
 @pytest.fixture

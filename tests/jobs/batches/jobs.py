@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 import llmretry
 
 from ..jobs import Job
@@ -58,6 +60,12 @@ class BatchJob(Job):
         assert self.answers() == {prompt: f"to {prompt}" for prompt in prompts}
         assert self.billed() == Counter(prompts)
         assert self.batches.files == {}
+
+
+def sampled(cases, sample):
+    """Parameters for a test. The cases that are not in `sample` run only with ``-m soak``."""
+    assert all(case in cases for case in sample)
+    return [pytest.param(*case, marks=() if case in sample else pytest.mark.soak) for case in cases]
 
 
 def in_turn(*scripts):

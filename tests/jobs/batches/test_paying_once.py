@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from itertools import count
+from itertools import count, product
 
 import pytest
 
@@ -11,7 +11,7 @@ from llmretry._jobs.batches import courier, sender
 from llmretry.testing import Cut, Hang, Reset, Status
 
 from ..jobs import rows
-from .jobs import FORMS, ROWS, BatchJob, in_turn
+from .jobs import FORMS, ROWS, BatchJob, in_turn, sampled
 
 DIE_AT_A_COMMIT = """
 import os, sys
@@ -55,13 +55,18 @@ def at_step(job, when, turn, act):
     return met
 
 
-@pytest.mark.parametrize("protocol", FORMS)
+FAULTS = [
+    *(("before", fault) for fault in (Reset(), Status(500), Status(429, retry_after=0.001))),
+    *(("after", fault) for fault in (Reset(), Cut(), Status(502), Status(408))),
+]
+
+
 @pytest.mark.parametrize(
-    ("when", "fault"),
-    [
-        *(("before", fault) for fault in (Reset(), Status(500), Status(429, retry_after=0.001))),
-        *(("after", fault) for fault in (Reset(), Cut(), Status(502), Status(408))),
-    ],
+    ("protocol", "when", "fault"),
+    sampled(
+        [(protocol, *fault) for protocol, fault in product(FORMS, FAULTS)],
+        [("chat", "after", Reset()), ("anthropic", "after", Cut())],
+    ),
     ids=str,
 )
 def test_a_fault_at_each_step(tmp_path, protocol, when, fault):
@@ -76,6 +81,19 @@ def test_a_fault_at_each_step(tmp_path, protocol, when, fault):
     assert steps >= {"create", "poll", "download", "delete"}
 
 
+def test_a_kill_as_the_provider_makes_the_batch(job_on):
+    job = job_on("anthropic")
+    job.batches.after = lambda step, request: (
+        (process.kill() or Hang()) if step == "create" else None
+    )
+    process = subprocess.Popen([sys.executable, "-m", "llmretry", *job.arguments("--batch-api")])
+    assert process.wait()
+    job.batches.after = None
+    job.run()
+    job.check_is_done()
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("protocol", FORMS)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_kill_at_each_step(tmp_path, protocol, when):
@@ -94,6 +112,7 @@ def test_a_kill_at_each_step(tmp_path, protocol, when):
     assert turn >= 5
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("protocol", FORMS)
 def test_a_kill_after_each_commit(tmp_path, protocol):
     for turn, job in each_turn(tmp_path, protocol):

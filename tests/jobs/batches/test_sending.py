@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import product
 
 import pytest
 from pydantic import BaseModel
@@ -25,7 +26,7 @@ from llmretry._jobs.batches.options import batch_options, due_at
 from llmretry.testing import Call, Finish, Pause, ReceivedRequest, ScriptedBatch, Stall, Status
 
 from ..jobs import STORED, FailsOn13, rows
-from .jobs import ROWS, in_turn
+from .jobs import FORMS, ROWS, in_turn, sampled
 
 PRICES = {"prices": {"input": 1e6, "output": 2e6}}  # a scripted answer costs 6 in a batch
 
@@ -78,7 +79,10 @@ def test_equal_rows_are_separate_samples(job):
     assert job.answers() == {1: "first", 2: "second"}
 
 
-def test_the_same_command_submits_and_later_collects(job):
+@pytest.mark.parametrize("protocol", sampled([(form,) for form in FORMS], [("chat",)]))
+def test_the_same_command_submits_and_later_collects(job_on, protocol):
+    job = job_on(protocol)
+
     def command(*flags):
         arguments = [sys.executable, "-m", "llmretry", *job.arguments(*flags)]
         done = subprocess.run(arguments, capture_output=True, text=True)
@@ -132,9 +136,12 @@ def test_a_job_is_split_by_rows_and_by_bytes(job, limit_batches):
     assert report.failures == {"bad request": 1}
 
 
-@pytest.mark.parametrize("waits", [True, False])
-def test_a_job_goes_on_under_the_cap_on_enqueued_tokens(job, waits):
-    prompts = [f"row {number}" for number in range(200)]
+@pytest.mark.parametrize(
+    ("protocol", "waits"),
+    sampled([*product(FORMS, [True, False])], [("chat", False), ("gemini", True)]),
+)
+def test_a_job_goes_on_under_the_cap_on_enqueued_tokens(job_on, protocol, waits):
+    job, prompts = job_on(protocol), [f"row {number}" for number in range(200)]
     job.write(*prompts)
     job.batches.max_enqueued_tokens = 600
     job.run() if waits else cron(job)
@@ -329,6 +336,26 @@ def test_the_rest_that_goes_live_is_under_the_same_budget(job):
     assert 6 * len(job.batches.billed) + 12 * live <= 100
 
 
+@pytest.mark.parametrize("failing", ["poll", "upload"])
+def test_an_outage_does_not_renew_the_budget(job_on, failing):
+    job, options = job_on("chat"), {"client": PRICES, "max_cost": 200, "max_tokens": 1}
+    job.write(*map(str, range(100)))
+    job.submit(limit=10, **options).end()
+    job.batches.before = lambda step, request: Status(503) if step in (failing, "upload") else None
+    with pytest.raises(ProviderError):
+        job.run(wait=False, **options)
+    job.batches.before = None
+    assert cron(job, **options).stopped_by == "max_cost"
+    assert 6 * len(job.batches.billed) <= 200
+
+
+def test_a_cancel_that_is_refused_at_first_is_asked_for_again(job):
+    job.submit().run(2)
+    job.once("before", "cancel", Status(409))
+    job.run(cancel_batches=True)
+    job.check_is_done(ROWS[:2])
+
+
 def test_a_limit_and_a_redo_hold_for_all_the_runs_of_a_round(job):
     assert cron(job, limit=2).stopped_by == "limit"
     job.check_is_done(ROWS[:2])
@@ -482,7 +509,9 @@ def test_a_batch_api_leaves_no_mark_on_live_calls(job):
     assert events == [] and not client._models[0].known.is_down
 
 
-def test_a_large_rebuy_is_asked_for_once_in_a_round(job):
+@pytest.mark.parametrize("protocol", sampled([(form,) for form in FORMS], [("anthropic",)]))
+def test_a_large_rebuy_is_asked_for_once_in_a_round(job_on, protocol):
+    job = job_on(protocol)
     job.write(*map(str, range(300)))
     job.run()
     job.batches.max_enqueued_tokens = 2000

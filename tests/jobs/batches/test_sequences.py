@@ -2,17 +2,24 @@
 
 import random
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
 from llmretry import LLMError
 from llmretry.testing import Cut, Reset, Status
 
+from .jobs import FORMS, sampled
+
 RUNS = [{"wait": False}] * 4 + [{"batch_api": False}, {"cancel_batches": True, "wait": False}]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_sequence(job, seed):
+@pytest.mark.parametrize(
+    ("protocol", "seed"),
+    sampled([*product(FORMS, range(10))], [*zip(FORMS, range(3), strict=True)]),
+)
+def test_a_sequence(job_on, protocol, seed):
+    job = job_on(protocol)
     chance, batches = random.Random(seed), job.batches
     prompts = {row_id: f"{row_id}0" for row_id in "abcdefghij"}
 

@@ -169,6 +169,13 @@ def test_what_is_no_list_is_not_taken_for_an_empty_one(model):
         list(api_of(model, {"message": "Welcome"})[0].listed())
 
 
+def test_groqs_list_is_read_to_its_end():
+    first = {"data": [{"id": "a", "status": "failed"}], "paging": {"next_cursor": "next"}}
+    api, sent = api_of("groq:m", first, {"data": [{"id": "b", "status": "failed"}]})
+    assert [state.id for state in api.listed()] == ["a", "b"]
+    assert sent[1].path.endswith("&cursor=next")
+
+
 def test_a_list_that_never_ends_is_refused():
     page = {"data": [{"id": "b", "status": "failed"}], "has_more": True}
     with pytest.raises(ProtocolError):

@@ -35,7 +35,7 @@ class AnthropicBatches(BatchApi):
         self._send(Exchange("POST", f"{self._path_of(batch_id)}/cancel"))
 
     def download(self, results: str, into: IO[bytes]) -> None:
-        # Never `results_url`, which names Anthropic's host even when a gateway has our key.
+        # `results_url` is not used. It names Anthropic's host, even when our key is a gateway's.
         self._send(Exchange("GET", f"{self._path_of(results)}/results", into=into))
 
     def row(self, line: Json) -> RowResult:
@@ -64,6 +64,7 @@ def _state(batch: Json) -> BatchState:
             rows=sum(int(counts.get(name) or 0) for name in _COUNTS),
             succeeded=int(counts.get("succeeded") or 0),
             failed=int(counts.get("errored") or 0),
+            is_completed=has_ended and not (counts.get("canceled") or counts.get("expired")),
             created=datetime.fromisoformat(batch["created_at"]).timestamp(),
             results=(batch_id,) if has_ended else (),
         )

@@ -91,6 +91,8 @@ class BatchState:
     rows: int
     succeeded: int
     failed: int
+    #: Whether it has run every row, as opposed to having expired, failed or been cancelled.
+    is_completed: bool = False
     #: The name that it was given, and the file that it was made of.
     name: str | None = None
     input_file: str | None = None
@@ -174,11 +176,15 @@ class BatchApi(ABC):
         return self._send(Exchange("GET", f"{self._root}{path}?{given}".rstrip("?"))).json
 
     def _pages(self, path: str, after: str, **query: object) -> Iterator[Json]:
-        """The items of a list in OpenAI's or Anthropic's form."""
+        """The items of a list. `after` is the parameter that asks for the next page."""
 
         def page(cursor: str | None) -> tuple[list[Json], str | None]:
+            nonlocal after
             found = self._get(path, **query, **{after: cursor})
             items = [*found["data"]]
+            if cursor := (found.get("paging") or {}).get("next_cursor"):  # Groq's own form
+                after = "cursor"
+                return items, cursor
             return items, items[-1]["id"] if found.get("has_more") else None
 
         return paged(page)

@@ -124,6 +124,7 @@ def _state(operation: Json) -> BatchState:
             rows=int(counts.get("requestCount", 0)),
             succeeded=int(counts.get("successfulRequestCount", 0)),
             failed=int(counts.get("failedRequestCount", 0)),
+            is_completed=state == "SUCCEEDED",
             name=batch.get("displayName"),
             results=(identifier(file),) if file else (),
             errors=((None, _error(error)),) if state == "FAILED" else (),

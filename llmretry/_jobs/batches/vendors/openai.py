@@ -92,7 +92,8 @@ class OpenAIBatches(BatchApi):
 
 
 def _is_ready(file: Json) -> bool:
-    return file.get("status") not in ("pending", "running")  # Azure imports a file first
+    """Azure imports a file before it can be used."""
+    return str(file.get("status")).lower() not in ("pending", "running")
 
 
 def _state(batch: Json) -> BatchState:
@@ -109,6 +110,7 @@ def _state(batch: Json) -> BatchState:
             rows=int(counts.get("total") or 0),
             succeeded=succeeded,
             failed=int(counts.get("failed") or 0),
+            is_completed=status == "completed",
             name=(batch.get("metadata") or {}).get("llmretry"),
             input_file=batch.get("input_file_id"),
             results=results,
@@ -120,6 +122,6 @@ def _errors(batch: Json) -> Iterator[tuple[int | None, LLMError]]:
     for error in (batch.get("errors") or {}).get("data") or [{"message": "The batch failed"}]:
         line = error.get("line")
         # A batch fails when its file is checked, so a code that we do not know means a bad request.
-        is_ours_to_mend = not re.search(_SERVER_FAULT, str(error.get("code") or "server"))
-        report = from_report({"error": error}, 400 if is_ours_to_mend else None)
+        is_bad_request = not re.search(_SERVER_FAULT, str(error.get("code") or "server"))
+        report = from_report({"error": error}, 400 if is_bad_request else None)
         yield int(line) - 1 if line else None, report
