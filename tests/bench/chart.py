@@ -12,36 +12,45 @@ ROWS = {
     "Router, 5 s cooldown": "Router, tuned: 5 s cooldown",
     "Router, 30 s cooldown": "Router, tuned: 30 s cooldown",
 }
-COLOURS = {"primary": "#1f6fb2", "fallback": "#d9730d"}
+#: Each kind of call, with its colour and its words in the legend.
+KINDS = {
+    "primary": ("#1f6fb2", "quick, from the primary"),
+    "fallback": ("#7fb8a4", "quick, from the fallback"),
+    "slow": ("#c8372d", "waited over half a second"),
+}
 #: The seconds that are shown, and those of the hang.
 FIRST, LAST, HANG = -3, 20, 15
-LEFT, TOP, WIDTH, ROW_HEIGHT = 190, 58, 560, 54
+LEFT, TOP, WIDTH, ROW_HEIGHT = 190, 56, 560, 36
 
 
 def draw():
     with (FOLDER / "waits.csv").open(encoding="utf-8") as file:
         calls = [row for row in csv.DictReader(file) if row["Library"] in ROWS]
-    longest = max(float(call["Seconds"]) for call in calls)
-    bottom, per_second = TOP + len(ROWS) * ROW_HEIGHT, (ROW_HEIGHT - 8) / longest
+    bottom = TOP + len(ROWS) * ROW_HEIGHT
     parts = [
-        f'<rect width="100%" height="100%" fill="white"/>'
+        '<rect width="100%" height="100%" fill="white"/>'
         f'<rect x="{_x(0)}" y="{TOP}" width="{_x(HANG) - _x(0):.1f}" height="{bottom - TOP}" '
         'fill="#f1f1f1"/>',
-        _text(10, 20, "How long each call waits while the primary hangs for 15 s", bold=True),
-        _text(10, 40, f"One bar for each call. The tallest is {longest:.1f} s. Answered by the"),
-        _text(_x(9), 40, "primary", COLOURS["primary"], bold=True),
-        _text(_x(11.5), 40, "fallback", COLOURS["fallback"], bold=True),
+        _text(
+            10, 20, "The primary hangs for 15 s. Each bar is a call, as long as it took.", bold=True
+        ),
+        *(
+            _text(LEFT + 180 * number, 44, f"■ {words}", colour)
+            for number, (colour, words) in enumerate(KINDS.values())
+        ),
         *(_text(_x(time) - 6, bottom + 18, f"{time} s") for time in range(0, LAST + 1, 5)),
     ]
     for number, (name, label) in enumerate(ROWS.items(), 1):
-        floor = TOP + number * ROW_HEIGHT
-        parts.append(_text(10, floor - 4, label))
+        top = TOP + (number - 1) * ROW_HEIGHT + 7
+        parts.append(_text(10, top + 15, label))
         for call in calls:
             if call["Library"] == name and FIRST <= (began := float(call["Began"])) <= LAST:
-                height = max(float(call["Seconds"]) * per_second, 2)
+                seconds = float(call["Seconds"])
+                colour, _ = KINDS["slow" if seconds > 0.5 else call["Answered by"]]
+                width = max(_x(began + seconds) - _x(began), 1.5)
                 parts.append(
-                    f'<rect x="{_x(began)}" y="{floor - height:.1f}" width="2.4" '
-                    f'height="{height:.1f}" fill="{COLOURS.get(call["Answered by"], "red")}"/>'
+                    f'<rect x="{_x(began)}" y="{top}" width="{width:.1f}" height="22" '
+                    f'fill="{colour}"/>'
                 )
     (FOLDER / "waits.svg").write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 30}" '

@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 
 import llmretry
 from llmretry.testing import Hang, Pause, ScriptedProvider, Status
@@ -255,6 +254,8 @@ SCENARIOS = {
 }
 # These start so many processes that they would slow the others.
 _ALONE = "many", "hang"
+# How many of the other rows a library can run at once on two cores. The Router needs more CPU.
+_AT_ONCE = {"Router": 3}
 
 
 def main():
@@ -265,16 +266,17 @@ def main():
         parser.error("--save needs every library")
     names = [arguments.only] if arguments.only else LIBRARIES
     prepare_to_fork(names)
+    cells, together = {}, [key for key in arguments.names if key not in _ALONE]
+    for name in names:
+        size = _AT_ONCE.get(name, len(SCENARIOS))
+        groups = [together[start : start + size] for start in range(0, len(together), size)]
+        for keys in *groups, *([key] for key in arguments.names if key in _ALONE):
+            works = [partial(SCENARIOS[key][1], name) for key in keys]
+            for key, cell in zip(keys, side_by_side(works, len(works)), strict=True):
+                cells[key, name] = cell
+                print(f"{SCENARIOS[key][0]} (target: {SCENARIOS[key][2]})\n  {name:12}{cell}")
     rows = [["Work", *names]]
-    together = [key for key in arguments.names if key not in _ALONE]
-    for keys in together, *([key] for key in arguments.names if key in _ALONE):
-        works = [partial(SCENARIOS[key][1], name) for key, name in product(keys, names)]
-        cells = iter(side_by_side(works, len(works)))
-        for title, _, target in map(SCENARIOS.get, keys):
-            rows.append([title, *(next(cells) for _ in names)])
-            print(f"{title} (target: {target})")
-            for name, cell in zip(names, rows[-1][1:], strict=True):
-                print(f"  {name:12}{cell}", flush=True)
+    rows += [[SCENARIOS[key][0], *(cells[key, name] for name in names)] for key in arguments.names]
     if arguments.save:
         results.save(one_key=rows)
 
