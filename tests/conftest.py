@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 import ssl
 import sys
 import threading
@@ -22,6 +23,9 @@ OUTSIDE += "|^llmretry_memory$"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
