@@ -127,7 +127,8 @@ def batch(bench, size):
     client, (source, target) = bench.client(SHORT), _batch_files(bench, size)
 
     def work():
-        target.unlink(missing_ok=True)
+        for left in set(source.parent.iterdir()) - {source}:  # a journal would answer every row
+            left.unlink()
         client.batch(source, target, CONCURRENCY)
         _check_batch(target, size)
 
